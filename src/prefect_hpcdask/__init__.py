@@ -1,0 +1,67 @@
+"""A Prefect task runner that owns a Dask cluster for the length of a flow run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prefect_hpcdask.errors import (
+    ClusterError,
+    GateTimeout,
+    HPCDaskError,
+    ItemCrashed,
+    SettingsError,
+    TransferError,
+    WorkersFailedToStart,
+)
+
+if TYPE_CHECKING:
+    from prefect_hpcdask.call_options import options
+    from prefect_hpcdask.clients import get_async_dask_client, get_dask_client
+    from prefect_hpcdask.report.record import read_run_record
+    from prefect_hpcdask.runner import HPCDaskTaskRunner
+    from prefect_hpcdask.settings.arguments import Batching, Fleet, Gate
+    from prefect_hpcdask.settings.block import HPCDaskProfile
+    from prefect_hpcdask.sweep import sweep_on_crashed
+
+__all__ = [
+    "Batching",
+    "ClusterError",
+    "Fleet",
+    "Gate",
+    "GateTimeout",
+    "HPCDaskError",
+    "HPCDaskProfile",
+    "HPCDaskTaskRunner",
+    "ItemCrashed",
+    "SettingsError",
+    "TransferError",
+    "WorkersFailedToStart",
+    "get_async_dask_client",
+    "get_dask_client",
+    "options",
+    "read_run_record",
+    "sweep_on_crashed",
+]
+
+# Loaded on first use, so that the Dask scheduler and the nannies never import Prefect.
+_HOMES = {
+    "Batching": "settings.arguments",
+    "Fleet": "settings.arguments",
+    "Gate": "settings.arguments",
+    "HPCDaskProfile": "settings.block",
+    "HPCDaskTaskRunner": "runner",
+    "get_async_dask_client": "clients",
+    "get_dask_client": "clients",
+    "options": "call_options",
+    "read_run_record": "report.record",
+    "sweep_on_crashed": "sweep",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

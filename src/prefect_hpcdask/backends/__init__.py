@@ -1,0 +1,1 @@
+"""Ways to start a Dask scheduler, and to submit, query and cancel jobs."""

@@ -1,0 +1,105 @@
+"""What the session needs from a back end. Every method may block; none runs on the event loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prefect_hpcdask.core.jobs import JobStatus
+from prefect_hpcdask.settings.resolved import RunSettings
+
+if TYPE_CHECKING:
+    from distributed import Security
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    tag: str  # "hpcdask-" and 10 hex digits, new for each attempt; jobs are named TAG-NUMBER
+    flow_run_id: str | None = None
+    api_url: str | None = None  # without credentials; None for a temporary server
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The Dask scheduler, as the flow's process reaches it."""
+
+    address: str
+    security: "Security | None" = None
+    dashboard_link: str | None = None
+    tunnel_command: str | None = None
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    confirmed: bool  # a query found nothing left
+    remaining: tuple[str, ...] = ()
+    removal_command: str | None = None
+
+
+class SubmitError(Exception):
+    """A job was not accepted. The message quotes the queue, and names the fix if one is known."""
+
+    def __init__(self, message: str, *, transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
+
+
+class QueueError(Exception):
+    """A query or a cancellation failed."""
+
+
+class Backend(ABC):
+    """The constructor does no I/O, so that `describe` works where the scheduler is absent."""
+
+    label: str  # as users say it: "Slurm"
+    owns_cluster = True
+    poll_interval = 10.0  # between queries while nothing is changing
+    max_rebuilds = 0  # how often `start` may be called again after the scheduler is lost
+
+    def __init__(self, settings: RunSettings, run: RunIdentity) -> None:
+        self.settings = settings
+        self.run = run
+
+    @abstractmethod
+    def describe(self, pool: str) -> str:
+        """The job script, command or manifest that would start this pool's workers."""
+
+    @abstractmethod
+    def start(self, say: Callable[[str], None]) -> Endpoint:
+        """Start the Dask scheduler, or raise `ClusterError`. `say` tells what takes so long.
+
+        When called again, first remove what is left of the lost scheduler and its jobs.
+        """
+
+    @abstractmethod
+    def submit(self, job: str, pool: str) -> str:
+        """Submit one job and return the queue's id for it, or raise `SubmitError`."""
+
+    @abstractmethod
+    def query(self) -> Mapping[str, JobStatus]:
+        """The run's jobs by our name for them, from one query. Raises `QueueError`.
+
+        A job that ended is listed at least once as `Ended`, if the queue can say why.
+        """
+
+    @abstractmethod
+    def cancel(self, jobs: Collection[str]) -> None:
+        """Raises `QueueError`. A job that is already gone is no error."""
+
+    @abstractmethod
+    def job_of(self, worker_name: str) -> str | None:
+        """The job that started the Dask worker of this name."""
+
+    @abstractmethod
+    def close(self, timeout: float) -> Leftovers:
+        """Remove everything by tag, and confirm it. Never raises, and returns within `timeout`.
+
+        It may be called while `start` or `submit` runs in another thread, or before `start`.
+        """
+
+    def log_tail(self, job: str) -> str:
+        """A sentence that names the job's log, then its last lines; or "" if there is none."""
+        return ""
+
+    def explain_lost_scheduler(self) -> str:
+        return "the connection to it closed"

@@ -1,0 +1,203 @@
+"""What the world tells the planner. `now` is seconds since the run's first submission."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from prefect_hpcdask.core.items import Group, Ref
+from prefect_hpcdask.core.jobs import Cause, JobStatus
+from prefect_hpcdask.core.timing import Timing
+from prefect_hpcdask.errors import HPCDaskError
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. The session sends about two a second."""
+
+
+@dataclass(frozen=True)
+class SchedulerUp:
+    """Jobs may be submitted from now on."""
+
+
+@dataclass(frozen=True)
+class SchedulerDown:
+    """Every worker is gone, and the back end is removing every job. `SchedulerUp` may follow."""
+
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Closing:
+    """The run ends: unfinished items end with `error`, or are cancelled if there is none.
+
+    No job is submitted or cancelled after this. The back end removes them all by tag.
+    """
+
+    error: HPCDaskError | None = None
+
+
+@dataclass(frozen=True)
+class JobAccepted:
+    job: str
+    job_id: str
+
+
+@dataclass(frozen=True)
+class JobRejected:
+    job: str
+    message: str
+    transient: bool  # a cap on queued jobs, or a controller that is down
+
+
+@dataclass(frozen=True)
+class QueueAnswered:
+    """A job that was accepted before `asked_at` and is not listed has left the queue."""
+
+    jobs: Mapping[str, JobStatus]
+    asked_at: float
+
+
+@dataclass(frozen=True)
+class QueueSilent:
+    """The query failed, which says nothing about any job."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class LogRead:
+    job: str
+    tail: str  # a sentence and the log's last lines, or ""
+
+
+@dataclass(frozen=True)
+class WorkerReady:
+    worker: str
+    job: str | None  # None for a worker that is not from one of our jobs
+    host: str
+    threads: int
+    memory: int | None
+    resources: Mapping[str, float] = field(default_factory=dict)
+    aliases: frozenset[str] = frozenset()  # its Dask name, address and host
+
+
+@dataclass(frozen=True)
+class WorkerGone:
+    worker: str
+
+
+@dataclass(frozen=True)
+class WorkerExplained:
+    """What its nanny or the Dask scheduler saw. It may come before or after `WorkerGone`.
+
+    MEMORY, CRASH and RETIRED are first-hand. UNKNOWN carries evidence only, such as a SIGTERM.
+    """
+
+    worker: str
+    cause: Cause
+    evidence: str
+
+
+@dataclass(frozen=True)
+class DataHandedOver:
+    """The answer to `HandOverData`: their results are safe, or could not be saved."""
+
+    workers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LoadSeen:
+    """Sent every second or two. Dask tasks are those of a user's own client, not batches."""
+
+    dask_tasks: int
+    running_dask_tasks: frozenset[str]  # the workers that run any
+    memory: Mapping[str, int]  # peak, by worker
+
+
+@dataclass(frozen=True)
+class ClientsOpen:
+    """How many clients from `get_dask_client` are open. Any needs a worker in the default pool."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class GroupAdded:
+    group: Group
+
+
+@dataclass(frozen=True)
+class GroupDropped:
+    """No future of the group is left, so only other items can need its results."""
+
+    group: Group
+
+
+@dataclass(frozen=True)
+class GroupCancelled:
+    group: Group
+
+
+@dataclass(frozen=True)
+class BatchProgressed:
+    """Positions count along the batch's items, which run in order."""
+
+    batch: int
+    done: int  # positions below this have an outcome
+    announced: int  # positions below this may have started
+    end: int  # positions from this on are handed back
+    timing: Timing = field(default_factory=Timing)  # of the items newly done
+    result_bytes: int = 0  # likewise
+    large: Sequence[int] = ()  # positions newly done whose results stay on the worker
+    # Positions newly done that did not run after all, because this input was gone.
+    starved: Mapping[int, Ref] = field(default_factory=dict)
+    # The running item waits for other work, so it no longer holds a thread.
+    seceded: bool = False
+
+
+@dataclass(frozen=True)
+class ResultMissing:
+    """A large result that someone asked for is on no worker."""
+
+    ref: Ref
+
+
+@dataclass(frozen=True)
+class ResultBroughtHome:
+    ref: Ref
+
+
+@dataclass(frozen=True)
+class ServerBacklog:
+    """How many finished task runs the Prefect server has yet to record."""
+
+    runs: int
+
+
+WorkEvent = (
+    GroupAdded
+    | GroupDropped
+    | GroupCancelled
+    | BatchProgressed
+    | ResultMissing
+    | ResultBroughtHome
+    | ServerBacklog
+)
+Event = (
+    Tick
+    | SchedulerUp
+    | SchedulerDown
+    | Closing
+    | JobAccepted
+    | JobRejected
+    | QueueAnswered
+    | QueueSilent
+    | LogRead
+    | WorkerReady
+    | WorkerGone
+    | WorkerExplained
+    | DataHandedOver
+    | LoadSeen
+    | ClientsOpen
+    | WorkEvent
+)

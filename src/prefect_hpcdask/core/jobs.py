@@ -1,0 +1,62 @@
+"""What a queue can say about a job, and why a worker can leave."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Cause(str, Enum):
+    RETIRED = "retired"  # by us: relay, scaling down or teardown
+    WALLTIME = "walltime"
+    MEMORY = "memory"
+    PREEMPTION = "preemption"
+    EVICTION = "eviction"
+    NODE_FAILURE = "node_failure"
+    CRASH = "crash"
+    CANCELLED = "cancelled"  # from outside: scancel, qdel, a deleted pod
+    SCHEDULER_LOST = "scheduler_lost"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Pending:
+    reason: str = ""  # the queue's own words
+    starts_in: float | None = None
+    # Set when the job cannot start until someone acts; it says what to change.
+    hopeless: str | None = None
+    # Set when the queue took the job off a node and queued it again.
+    requeued: Cause | None = None
+
+
+@dataclass(frozen=True)
+class Running:
+    host: str = ""
+    elapsed: float | None = None  # since this start
+    time_left: float | None = None
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Held:
+    """Still in the queue, but it will not run again by itself."""
+
+    cause: Cause
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    cause: Cause
+    evidence: str
+
+
+JobStatus = Pending | Running | Held | Ended
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why one worker left."""
+
+    cause: Cause
+    evidence: str
+    # Its job ended with it, so an item on another worker of that job may be to blame.
+    whole_job: bool = False

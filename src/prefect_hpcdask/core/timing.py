@@ -1,0 +1,42 @@
+"""Running statistics of item times."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import mul
+
+
+@dataclass
+class Timing:
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    shortest: float = math.inf
+    longest: float = 0.0
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Timing":
+        if not seconds:
+            return cls()
+        squares = sum(map(mul, seconds, seconds))
+        return cls(len(seconds), sum(seconds), squares, min(seconds), max(seconds))
+
+    def add(self, other: "Timing") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.squares += other.squares
+        self.shortest = min(self.shortest, other.shortest)
+        self.longest = max(self.longest, other.longest)
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else 0.0
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(max(0.0, self.squares / self.count - self.mean**2)) if self.count else 0.0
+
+    @property
+    def slow(self) -> float:
+        """A time that few items exceed."""
+        return min(self.longest, self.mean + 3 * self.deviation)

@@ -1,0 +1,1 @@
+"""Every use of a private Prefect or Dask name. `tests/private` fails when one moves."""

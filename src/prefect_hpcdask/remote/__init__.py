@@ -1,0 +1,1 @@
+"""What runs on the workers, the nannies and the Dask scheduler."""

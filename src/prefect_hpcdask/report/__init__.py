@@ -1,0 +1,1 @@
+"""Views of the ledger: log lines, artifacts, events and the run record."""

@@ -1,0 +1,1 @@
+"""One run's cluster and its control loop, in the flow's process."""

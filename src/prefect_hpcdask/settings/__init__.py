@@ -1,0 +1,1 @@
+"""Arguments, profiles and units. All validation happens here, once."""

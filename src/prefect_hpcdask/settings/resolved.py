@@ -1,0 +1,44 @@
+"""Settings once every source is merged and checked. Nothing downstream validates them again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from prefect_hpcdask.core.plan import DEFAULT_POOL, PoolPlan
+
+BatchBackendName = Literal["slurm", "pbs", "lsf", "sge", "htcondor", "oar", "moab"]
+# "existing" is `cluster=` or `address=`; "other" is a class that we have no back end for.
+BackendName = BatchBackendName | Literal["local", "kubernetes", "existing", "other"]
+
+
+@dataclass(frozen=True)
+class BatchingPlan:
+    size: int | None = None  # None sizes batches from measured time
+    track: Literal["auto", "items", "batches"] = "auto"
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    plan: PoolPlan
+    # Under today's names, with underscores, and with lists as lists. Sizes and times that the
+    # plan holds are here too: `memory` as bytes for a whole job, `walltime` as seconds.
+    cluster_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    gpus: int = 0  # of one job
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    backend: BackendName
+    pools: Mapping[str, PoolSettings]
+    cluster_class: Any = None  # a site's subclass, or the class of an "other" back end
+    batching: BatchingPlan = BatchingPlan()
+    max_crashes: int = 3
+    cluster: Any = None
+    address: str | None = None
+    adapt_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for unmanaged clusters
+    client_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    performance_report_path: str | None = None
+
+    @property
+    def default_pool(self) -> PoolSettings:
+        return self.pools[DEFAULT_POOL]

@@ -1,0 +1,64 @@
+"""A real Prefect server for the tests that ask for one, and the testbeds' environments."""
+
+import os
+import tempfile
+
+# Prefect reads these when it is first imported.
+for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[name]
+_home = tempfile.TemporaryDirectory(prefix="hpcdask-tests-", ignore_cleanup_errors=True)
+os.environ.update(
+    PREFECT_HOME=_home.name,
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    DO_NOT_TRACK="1",
+)
+
+import pytest  # noqa: E402
+
+from tests.support import testbeds  # noqa: E402
+from tests.support.server import PrefectServer  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="also run the long tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full-size"):
+        long = [item for item in items if item.get_closest_marker("full_size")]
+        config.hook.pytest_deselected(items=long)
+        items[:] = [item for item in items if item not in long]
+
+
+@pytest.fixture(autouse=True)
+def _testbeds(request, monkeypatch):
+    for marker in request.node.iter_markers():
+        if marker.name not in testbeds.NAMES:
+            continue
+        environment = testbeds.environment(marker.name)
+        if environment is None:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up(f"the {marker.name} testbed is not up; see docs/testing.md")
+        for key, value in environment.items():
+            monkeypatch.setenv(key, value)
+
+
+@pytest.fixture(scope="session")
+def _api_url(tmp_path_factory):
+    if url := os.environ.get("HPCDASK_TEST_API_URL"):
+        yield url
+        return
+    with PrefectServer(tmp_path_factory.mktemp("server")) as server:
+        yield server.api_url
+
+
+@pytest.fixture
+def api(_api_url, monkeypatch):
+    """Point this process and its children at the server, and give a client for it."""
+    from prefect.client.orchestration import get_client
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", _api_url)
+    with temporary_settings({PREFECT_API_URL: _api_url}), get_client(sync_client=True) as client:
+        yield client
