@@ -1,0 +1,1 @@
+"""Runs on Kubernetes: a DaskCluster through the Dask operator, and one pod for each job."""

@@ -1,0 +1,70 @@
+"""Reads a user's own DaskCluster, from a mapping or a YAML file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from prefect_hpcdask.backends.kubernetes.commands import DaskCommand, Role
+from prefect_hpcdask.backends.kubernetes.quantities import read_resources
+from prefect_hpcdask.errors import SettingsError
+
+ROLES: tuple[Role, ...] = ("scheduler", "worker")
+_LARGEST_FILE = 1_000_000
+_MOST_VALUES = 20_000
+_DEEPEST = 40
+
+
+def read_custom_spec(key: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str | os.PathLike):
+        value = _load(key, Path(value).expanduser())
+    cluster = plain(key, value)
+    if not isinstance(cluster, dict) or cluster.get("kind", "DaskCluster") != "DaskCluster":
+        raise SettingsError(f"{key} must be a DaskCluster, as a mapping or a YAML file's path.")
+    for role in ROLES:
+        where = f"{key}.spec.{role}.spec.containers"
+        try:
+            container = main_container(cluster["spec"][role]["spec"], role)
+        except (LookupError, TypeError, AttributeError):
+            raise SettingsError(f"{where} must list the {role}'s container.") from None
+        DaskCommand.of_container(where, role, container)
+        if "resources" in container:
+            container["resources"] = read_resources(f"{where}.resources", container["resources"])
+    return cluster
+
+
+def main_container(pod_spec: Mapping[str, Any], role: Role) -> dict[str, Any]:
+    """The container that is named after its role, or else the first. The rest are sidecars."""
+    containers: list[dict[str, Any]] = pod_spec["containers"]
+    return next((each for each in containers if each.get("name") == role), containers[0])
+
+
+def plain(key: str, value: Any) -> Any:
+    """A copy that JSON can hold, without the nulls that `make_cluster_spec` leaves."""
+    remaining = _MOST_VALUES
+
+    def copy(part: Any, depth: int) -> Any:
+        nonlocal remaining
+        remaining -= 1
+        if remaining < 0 or depth > _DEEPEST:
+            raise SettingsError(f"{key} is too large or too deeply nested.")
+        if isinstance(part, Mapping):
+            return {str(k): copy(v, depth + 1) for k, v in part.items() if v is not None}
+        if isinstance(part, list | tuple):
+            return [copy(each, depth + 1) for each in part]
+        return part if isinstance(part, str | int | float) else str(part)
+
+    return copy(value, 0)
+
+
+def _load(key: str, path: Path) -> Any:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
+            raise SettingsError(f"{key}: {path} is too large for a DaskCluster.")
+        return YAML(typ="safe").load(text)
+    except (OSError, UnicodeError, YAMLError, RecursionError) as error:
+        raise SettingsError(f"{key}: cannot read {path}: {error}") from None
