@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import mul
 
 
@@ -40,3 +40,36 @@ class Timing:
     def slow(self) -> float:
         """A time that few items exceed."""
         return min(self.longest, self.mean + 3 * self.deviation)
+
+
+@dataclass
+class Pace:
+    """How one task's items have run. Recent items count most, since maps are often sorted."""
+
+    overall: Timing = field(default_factory=Timing)
+    _items: float = 0.0
+    _seconds: float = 0.0
+    _bytes: float = 0.0
+
+    def add(self, timing: Timing, result_bytes: int) -> None:
+        if timing.count:
+            self.overall.add(timing)
+            self._items = self._items * 0.8 + timing.count
+            self._seconds = self._seconds * 0.8 + timing.total
+            self._bytes = self._bytes * 0.8 + result_bytes
+
+    @property
+    def known(self) -> bool:
+        return self.overall.count > 0
+
+    @property
+    def seconds(self) -> float:
+        return max(self._seconds / self._items, 1e-7) if self.known else 0.0
+
+    @property
+    def slow(self) -> float:
+        return max(self.seconds, self.overall.slow)
+
+    @property
+    def result_bytes(self) -> float:
+        return self._bytes / self._items if self.known else 0.0

@@ -1,0 +1,340 @@
+"""Takes every item from its submission to exactly one final state."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from prefect_hpcdask import errors
+from prefect_hpcdask.core import events, ledger, sizing
+from prefect_hpcdask.core.blame import Judge, Ruling, Scene
+from prefect_hpcdask.core.commands import Command, EndItems, ForgetBatch, FreeResults
+from prefect_hpcdask.core.graph import Graph
+from prefect_hpcdask.core.items import Batch, Group, Isolation, Lane, Part, Ref, as_parts
+from prefect_hpcdask.core.jobs import Verdict
+from prefect_hpcdask.core.placement import Placement, Seat
+from prefect_hpcdask.core.plan import PoolPlan
+from prefect_hpcdask.core.timing import Timing
+
+UNSUITED_WARNING_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Departure:
+    items_rerun: int
+    busy_seconds: float
+
+
+@dataclass(frozen=True)
+class Demand:
+    items: int  # at a gate, queued or running
+    seconds: float | None  # of work in them, once measured
+    waiting: bool  # some have no thread
+
+
+class Dispatcher:
+    def __init__(self, pools: Mapping[str, PoolPlan], max_crashes: int) -> None:
+        self._plans = pools
+        self._out: list[Command] = []
+        batch_ids = itertools.count(1)
+        self._pools = {name: Placement(batch_ids, self._take, self._out) for name in pools}
+        self._graph = Graph(self._on_ready)
+        self._judge = Judge(pools, max_crashes)
+        self._seats: dict[str, Seat] = {}
+        self._batches: dict[int, Batch] = {}
+        self._scenes: dict[str, Scene] = {}
+        self._runnable: dict[str, dict[Lane, None]] = {name: {} for name in pools}
+        self._gated: dict[str, dict[Group, None]] = {name: {} for name in pools}
+        self._gate_requests: list[Group] = []
+        self._unsuited: dict[Lane, tuple[float, bool]] = {}  # since when, and whether we said so
+        self._backlog = 0
+        self._next_review = 0.0
+        self.busy_seconds = 0.0
+
+    def handle(self, event: events.WorkEvent, now: float) -> None:
+        match event:
+            case events.GroupAdded(group):
+                self._graph.add(group)
+            case events.GroupDropped(group):
+                self._graph.drop(group)
+            case events.GroupCancelled(group):
+                self._end_groups([group], None)
+            case events.BatchProgressed() if event.batch in self._batches:
+                self._progress(self._batches[event.batch], event, now)
+            case events.ResultMissing((group, index)):
+                self._graph.lose((group, index))
+                if index in group.absent:
+                    self._graph.recompute((group, index))
+            case events.ResultBroughtHome((group, index)):
+                group.stored.discard(index)
+                group.absent.discard(index)
+            case events.ServerBacklog(runs):
+                self._set_backlog(runs)
+
+    def flush(self, now: float) -> list[Command]:
+        if now >= self._next_review:
+            self._next_review = now + 1.0
+            self._review(now)
+        for pool in self._pools.values():
+            self._batches.update((batch.id, batch) for batch in pool.assign(now))
+        if self._graph.freed:
+            self._out.append(FreeResults(self._graph.freed))
+            self._graph.freed = []
+        commands = self._out.copy()
+        self._out.clear()
+        return commands
+
+    def add_worker(self, about: events.WorkerReady, pool: str, now: float) -> None:
+        seat = self._seats[about.worker] = Seat(about, pool, born=now)
+        self._pools[pool].add(seat)
+
+    def set_lifespan(self, worker: str, born: float, deadline: float) -> None:
+        seat = self._seats[worker]
+        seat.born, seat.deadline = born, deadline
+
+    def cordon(self, worker: str) -> None:
+        seat = self._seats[worker]
+        self._pools[seat.pool].cordon(seat)
+        for batch in seat.batches.values():
+            self._pools[seat.pool].recall(batch)
+
+    def is_busy(self, worker: str) -> bool:
+        return worker in self._seats and bool(self._seats[worker].batches)
+
+    def is_too_old(self, worker: str, now: float) -> bool:
+        seat = self._seats[worker]
+        return self._pools[seat.pool].is_too_old(seat, now)
+
+    def worker_left(self, worker: str, now: float) -> Departure:
+        seat = self._seats.pop(worker)
+        pool = self._pools[seat.pool]
+        pool.remove(seat)
+        suspects = {}
+        for batch in list(seat.batches.values()):
+            started = min(batch.announced, batch.end)
+            self._requeue(batch.lane, batch.between(started, batch.end))
+            if refs := batch.refs(batch.done, started):
+                suspects[batch] = refs
+            self._forget(batch, seat, lost=True)
+        everyone = [ref for refs in suspects.values() for ref in refs]
+        if everyone:
+            waiting = {ref for ref in everyone if ref in self._graph.children}
+            self._scenes[worker] = Scene(seat, now, suspects, waiting, self._has_busy_kin(seat))
+            self._end_descendants(waiting)
+        return Departure(len(everyone), seat.busy_seconds)
+
+    def judge(self, worker: str, verdict: Verdict, now: float) -> None:
+        if (scene := self._scenes.pop(worker, None)) is None:
+            return
+        reruns: dict[Lane, list[Ref]] = {}
+        for ruling in self._judge.rule(scene, verdict):
+            self._count_runnable(ruling.was_in, -1)
+            if not ruling.ref[0].cancelled:
+                self._carry_out(ruling, scene, verdict, now)
+                if ruling.rerun_in:
+                    reruns.setdefault(ruling.rerun_in, []).append(ruling.ref)
+        for lane, refs in reruns.items():
+            self._count_runnable(lane, len(refs))
+            self._requeue(lane, as_parts(refs))
+
+    def take_gate_requests(self) -> list[Group]:
+        requests, self._gate_requests = self._gate_requests, []
+        return requests
+
+    def open_gate(self, group: Group) -> None:
+        self._gated[group.lane.pool].pop(group, None)
+        group.gate = None
+        for indices in group.at_gate:
+            self._pools[group.lane.pool].enqueue(group.lane, (group, indices), first=False)
+        group.at_gate = []
+
+    def end_all(self, error: errors.HPCDaskError | None) -> None:
+        self._end_groups(list(self._graph.active), error)
+        for batch in list(self._batches.values()):
+            self._count_runnable(batch.lane, batch.done - batch.end)
+            self._forget(batch, self._seats[batch.worker], lost=True)
+
+    def demand(self, pool: str) -> Demand:
+        lanes = self._runnable[pool]
+        measured = all(lane.pace.known for lane in lanes)
+        return Demand(
+            items=sum(lane.runnable for lane in lanes),
+            seconds=sum(lane.runnable * lane.pace.seconds for lane in lanes) if measured else None,
+            waiting=bool(self._pools[pool].lanes or self._gated[pool]),
+        )
+
+    def _on_ready(self, group: Group, indices: Sequence[int]) -> None:
+        if group.cancelled:
+            return
+        self._count_runnable(group.lane, len(indices))
+        if group.gate is None or not group.gate.workers:
+            self._pools[group.lane.pool].enqueue(group.lane, (group, indices), first=False)
+            return
+        if not group.at_gate:
+            self._gated[group.lane.pool][group] = None
+            self._gate_requests.append(group)
+        group.at_gate.append(indices)
+
+    def _take(self, lane: Lane, count: int) -> list[Part]:
+        taken = lane.take(count, sizing.MAX_ARGUMENT_BYTES)
+        self._pools[lane.pool].delist_if_empty(lane)
+        parts = []
+        for group, indices in taken:
+            fed = self._graph.set_aside_starved(group, indices)
+            self._count_runnable(lane, len(fed) - len(indices))
+            if fed:
+                parts.append((group, fed))
+        return parts
+
+    def _requeue(self, lane: Lane, parts: list[Part]) -> None:
+        for group, indices in reversed(parts):
+            if group.cancelled:
+                self._count_runnable(lane, -len(indices))
+            else:
+                self._pools[lane.pool].enqueue(lane, (group, indices), first=True)
+
+    def _count_runnable(self, lane: Lane, change: int) -> None:
+        lane.runnable += change
+        if lane.runnable:
+            self._runnable[lane.pool][lane] = None
+        else:
+            self._runnable[lane.pool].pop(lane, None)
+
+    def _progress(self, batch: Batch, news: events.BatchProgressed, now: float) -> None:
+        seat = self._seats[batch.worker]
+        lane = batch.lane
+        if news.done > batch.done or news.announced > batch.announced:
+            batch.last_news = now
+        if news.done > batch.done:
+            self._record_outcomes(batch, news)
+            lane.pace.add(news.timing, news.result_bytes)
+            seat.busy_seconds += news.timing.total
+            self.busy_seconds += news.timing.total
+            if lane.tracked:
+                self._set_backlog(self._backlog + news.done - batch.done)
+        if news.end < batch.end:
+            self._requeue(lane, batch.between(news.end, batch.end))
+        batch.done, batch.announced, batch.end = news.done, news.announced, news.end
+        if batch.done >= batch.end:
+            self._forget(batch, seat, lost=False)
+        elif news.seceded and not batch.seceded:
+            batch.seceded = True
+            self._pools[seat.pool].free_thread(seat, batch)
+
+    def _record_outcomes(self, batch: Batch, news: events.BatchProgressed) -> None:
+        parts = batch.between(batch.done, news.done)
+        if news.large or news.starved or any(group.recomputing for group, _ in parts):
+            refs = dict(enumerate(batch.refs(batch.done, news.done), batch.done))
+            for position, missing in news.starved.items():
+                self._graph.lose(missing)
+                self._requeue(batch.lane, as_parts([refs.pop(position)]))
+            for group, index in refs.values():
+                group.absent.discard(index)
+            for group, index in map(refs.__getitem__, news.large):
+                group.stored.add(index)
+            parts = as_parts(list(refs.values()))
+        timing = news.timing
+        for group, indices in parts:
+            self._count_runnable(batch.lane, -len(indices))
+            if group.cancelled:
+                self._graph.drop(group)
+                continue
+            share = len(indices) / (news.done - batch.done)
+            total, squares = timing.total * share, timing.squares * share
+            group.tally.timing.add(
+                Timing(len(indices), total, squares, timing.shortest, timing.longest)
+            )
+            self._graph.finish(group, indices)
+
+    def _forget(self, batch: Batch, seat: Seat, *, lost: bool) -> None:
+        del self._batches[batch.id], seat.batches[batch.id]
+        self._pools[seat.pool].free_thread(seat, batch)
+        self._out.append(ForgetBatch(batch, lost))
+
+    def _has_busy_kin(self, seat: Seat) -> bool:
+        job = seat.scope(Isolation.JOB)
+        kin = self._pools[seat.pool].jobs.get(job, ())
+        return any(other.batches for other in kin) or any(
+            scene.seat.scope(Isolation.JOB) == job for scene in self._scenes.values()
+        )
+
+    def _carry_out(self, ruling: Ruling, scene: Scene, verdict: Verdict, now: float) -> None:
+        group, index = ruling.ref
+        number = group.first_index + index
+        if ruling.exhausted_memory:
+            pool = ruling.rerun_in.pool if ruling.rerun_in else scene.seat.pool
+            more = self._plans[pool].memory if pool != scene.seat.pool else None
+            had = self._plans[scene.seat.pool].memory or scene.seat.about.memory
+            self._out.append(ledger.ItemOutOfMemory(now, group.tally.map, number, had, more))
+        if ruling.rerun_in:
+            group.tally.reruns += 1
+            return
+        crash = ledger.ItemCrashed(now, group.tally.map, number, verdict.cause, ruling.message)
+        self._out += [crash, EndItems(group, [index], errors.ItemCrashed(ruling.message))]
+        group.absent.discard(index)
+        self._graph.finish(group, [index])
+
+    def _end_descendants(self, parents: set[Ref]) -> None:
+        """An item that runs again submits its children again."""
+        orphans = {group for ref in parents for group in self._graph.children[ref]}
+        while orphans:
+            self._end_groups(sorted(orphans, key=lambda group: group.first_index), None)
+            orphans = {
+                child
+                for (group, _), children in self._graph.children.items()
+                if group.cancelled
+                for child in children
+            }
+
+    def _end_groups(self, groups: list[Group], error: errors.HPCDaskError | None) -> None:
+        # Downstream first, or ending a group would release the ones that wait for it.
+        doomed = dict.fromkeys(group for group in reversed(groups) if group.active)
+        for group in doomed:
+            self._count_runnable(group.lane, -sum(map(len, group.at_gate)))
+            group.at_gate = []
+            self._gated[group.lane.pool].pop(group, None)
+            recomputing = list(group.recomputing)
+            group.absent.difference_update(recomputing)
+            self._out.append(EndItems(group, [*self._graph.abandon(group), *recomputing], error))
+        for pool in self._pools.values():
+            for lane in list(pool.lanes):
+                kept = [part for part in lane.queue if not part[0].cancelled]
+                dropped = lane.queued - sum(len(indices) for _, indices in kept)
+                lane.queue.clear()
+                lane.queue.extend(kept)
+                lane.queued -= dropped
+                self._count_runnable(lane, -dropped)
+                pool.delist_if_empty(lane)
+
+    def _set_backlog(self, runs: int) -> None:
+        self._backlog = runs
+        paced = runs >= sizing.BACKLOG_LIMIT
+        for pool in self._pools.values():
+            if pool.paced and not paced:
+                pool.wake()
+            pool.paced = paced
+
+    def _review(self, now: float) -> None:
+        """Speak up for items whose annotations match none of the workers that are there."""
+        unsuited = {}
+        for pool in self._pools.values():
+            pool.wake()
+            for lane in pool.lanes:
+                picky = lane.requires or lane.only_on
+                if picky and pool.seats and not any(s.suits(lane) for s in pool.seats.values()):
+                    unsuited[lane] = self._unsuited.get(lane, (now, False))
+        self._unsuited = unsuited
+        for lane, (since, said) in unsuited.items():
+            if not lane.queue:
+                continue
+            asked = dict(lane.requires) or sorted(lane.only_on)
+            message = (
+                f"{lane.queue[0][0].name} is annotated to need {asked}, and no connected worker "
+                "matches. Start such a worker, or remove the annotation."
+            )
+            limit = self._plans[lane.pool].no_workers_timeout
+            if limit is not None and now - since >= limit:
+                groups = list(dict.fromkeys(group for group, _ in lane.queue))
+                self._end_groups(groups, errors.ClusterError(message))
+            elif not said and now - since >= UNSUITED_WARNING_SECONDS:
+                unsuited[lane] = (since, True)
+                self._out.append(ledger.Notice(now, "warning", message))

@@ -1,0 +1,176 @@
+"""Work as the planner sees it: positions and counts, never values.
+
+A group is one call of `map` or `submit`. A lane queues the items that may share a batch.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+from prefect_hpcdask.core.plan import DEFAULT_POOL, GatePlan
+from prefect_hpcdask.core.timing import Pace, Timing
+
+Ref = tuple["Group", int]
+Part = tuple["Group", Sequence[int]]
+
+
+class Isolation(Enum):
+    NONE = "none"
+    WORKER = "worker"
+    JOB = "job"
+
+
+@dataclass(eq=False)
+class Tally:
+    """Counts for the report, shared by the groups that it shows as one map."""
+
+    map: int = 0
+    batches: int = 0
+    reruns: int = 0
+    timing: Timing = field(default_factory=Timing)
+
+
+@dataclass(eq=False)
+class Lane:
+    pool: str = DEFAULT_POOL
+    pace: Pace = field(default_factory=Pace)
+    size: int | None = None  # of a batch, if the user fixed it
+    tracked: bool = False  # each item is a task run, so the Prefect server sets the pace
+    priority: float = 0
+    depth: int = 0  # in chains and nested calls; deeper work goes first, which frees memory
+    requires: Mapping[str, float] = field(default_factory=dict)
+    only_on: frozenset[str] = frozenset()  # names, addresses or hosts
+    recipe: Any = None  # the session's
+
+    # For items that were running when a worker was lost.
+    rerun: bool = False
+    careful: bool = False
+    isolation: Isolation = Isolation.NONE
+    needs_seconds: float = 0.0
+    memory_tried: tuple[int, ...] = ()
+
+    queue: deque[Part] = field(default_factory=deque, init=False)
+    queued: int = field(default=0, init=False)
+    upcoming: int = field(default=0, init=False)  # items that still wait for an input
+    runnable: int = field(default=0, init=False)  # items at a gate, queued or in a batch
+
+    def for_rerun(self, **changes: Any) -> "Lane":
+        return replace(self, rerun=True, **changes)
+
+    def take(self, count: int, byte_limit: int) -> list[Part]:
+        parts: list[Part] = []
+        while self.queue and count > 0 and byte_limit > 0:
+            group, indices = self.queue.popleft()
+            room = max(1, min(count, byte_limit // max(1, group.argument_bytes)))
+            if len(indices) > room:
+                self.queue.appendleft((group, indices[room:]))
+                indices = indices[:room]
+            parts.append((group, indices))
+            self.queued -= len(indices)
+            count -= len(indices)
+            byte_limit -= len(indices) * group.argument_bytes
+        return parts
+
+
+@dataclass(eq=False, repr=False)
+class Group:
+    lane: Lane
+    size: int
+    gate: GatePlan | None = None
+    aligned: Sequence["Group"] = ()  # item i needs their item i
+    shared: Sequence[Ref] = ()  # every item needs these
+    each: Mapping[int, Sequence[Ref]] = field(default_factory=dict)
+    argument_bytes: int = 0  # of one item
+    parent: Ref | None = None  # the item that submitted it
+    tally: Tally = field(default_factory=Tally)
+    first_index: int = 0  # of its first item, within the map that the report shows
+    name: str = "task"
+    call: Any = None  # the session's
+
+    def __post_init__(self) -> None:
+        self.final = bytearray(self.size)
+        self.unfinished = self.size
+        self.cancelled = False
+        self.held = True  # by a future
+        self.at_gate: list[Sequence[int]] = []
+
+        self.barrier = 0  # shared inputs that have not ended
+        self.blockers: array[int] | None = None  # likewise, each item's own inputs
+        self.followers: list[Group] = []
+        self.watchers: dict[int, list[tuple[Group, int | None]]] = {}
+
+        self.stored: set[int] = set()  # large results on workers
+        self.absent: set[int] = set()  # large results that were freed or lost
+        self.pins: array[int] | None = None  # unfinished users of each result
+        self.recomputing: dict[int, list[Ref]] = {}  # with the items that wait for each
+
+        self.suspicion: dict[int, int] = {}
+        self.strikes: dict[int, int] = {}
+        self.cuts: dict[int, int] = {}
+
+    @property
+    def active(self) -> bool:
+        return bool(self.unfinished or self.recomputing)
+
+    def own_inputs(self, index: int) -> Iterator[Ref]:
+        for upstream in self.aligned:
+            yield upstream, index
+        yield from self.each.get(index, ())
+
+    def label(self, index: int) -> str:
+        return f"{self.name}[{self.first_index + index}]"
+
+    def __repr__(self) -> str:
+        return f"<Group {self.name} of {self.size}>"
+
+
+@dataclass(eq=False)
+class Batch:
+    id: int
+    lane: Lane
+    parts: list[Part]
+    worker: str
+    # The worker announces items before it runs them, at most this many at a time.
+    stride: int
+    start_within: float | None  # seconds after which it starts no further item
+    last_news: float  # when an item last started or ended
+
+    def __post_init__(self) -> None:
+        self.size = sum(len(indices) for _, indices in self.parts)
+        self.done = 0
+        self.announced = 0
+        self.end = self.size
+        self.seceded = False
+        self.recalled = False
+
+    def between(self, start: int, stop: int) -> list[Part]:
+        found = []
+        for group, indices in self.parts:
+            if stop <= 0:
+                break
+            if start < len(indices) and start < stop:
+                found.append((group, indices[max(0, start) : stop]))
+            start -= len(indices)
+            stop -= len(indices)
+        return found
+
+    def refs(self, start: int, stop: int) -> list[Ref]:
+        return [(group, i) for group, indices in self.between(start, stop) for i in indices]
+
+
+def mark(flags: bytearray, indices: Sequence[int], value: int) -> None:
+    if isinstance(indices, range):
+        flags[indices.start : indices.stop] = bytes([value]) * len(indices)
+    else:
+        for index in indices:
+            flags[index] = value
+
+
+def as_parts(refs: Sequence[Ref]) -> list[Part]:
+    by_group: dict[Group, list[int]] = {}
+    for group, index in refs:
+        by_group.setdefault(group, []).append(index)
+    return list(by_group.items())

@@ -1,0 +1,51 @@
+"""How many items go into the next batch, and how often its worker reports."""
+
+import math
+
+from prefect_hpcdask.core.items import Lane
+
+TARGET_SECONDS = 30.0
+SHORT_SECONDS = 1.0  # splitting a batch shorter than this costs more than it evens out
+REPORT_SECONDS = 0.5
+MAX_ITEMS = 100_000
+MAX_ARGUMENT_BYTES = 16_000_000
+RESULT_SHARE_OF_MEMORY = 0.1
+CAREFUL_CHECKPOINTS = 256
+
+# A default Prefect server drops events once 10,000 are queued, and a task run makes two or more.
+BACKLOG_LIMIT = 1000
+TRACKED_IN_FLIGHT = 1500
+
+
+def batch_size(lane: Lane, threads: int, memory: int | None) -> int:
+    size = lane.size or _measured_size(lane, threads, memory)
+    if lane.tracked:
+        size = min(size, TRACKED_IN_FLIGHT // threads)
+    return max(1, size)
+
+
+def _measured_size(lane: Lane, threads: int, memory: int | None) -> int:
+    pace = lane.pace
+    if not pace.known:
+        return 1
+    left = lane.queued + lane.upcoming
+    # Half of a fair share, so that batches shrink toward the end and workers finish together.
+    size = min(TARGET_SECONDS / pace.seconds, 4 * pace.overall.count, left / (2 * threads))
+    size = max(size, min(SHORT_SECONDS / pace.seconds, math.ceil(left / threads)))
+    if memory and pace.result_bytes:
+        size = min(size, memory * RESULT_SHARE_OF_MEMORY / pace.result_bytes)
+    return min(MAX_ITEMS, int(size))
+
+
+def items_that_fit(lane: Lane, seconds: float) -> float:
+    """How many items a thread can be trusted to finish in this time."""
+    needed = max(lane.needs_seconds, lane.pace.slow)
+    if seconds <= needed:
+        return 0
+    return 1 + (seconds - needed) // lane.pace.seconds if lane.pace.known else 1
+
+
+def stride(lane: Lane, size: int) -> int:
+    if lane.careful:
+        return math.ceil(size / CAREFUL_CHECKPOINTS)
+    return max(1, int(REPORT_SECONDS / lane.pace.seconds)) if lane.pace.known else 1
