@@ -1,1 +1,1 @@
-"""Views of the ledger: log lines, artifacts, events and the run record."""
+"""Views of a run's ledger: log lines, the report, progress, events and the run record."""

@@ -1,0 +1,71 @@
+"""Containers that stay the same size however long the run."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Sample(Generic[T]):
+    """Every `stride`-th value, with the stride doubling as needed."""
+
+    def __init__(self, limit: int) -> None:
+        self.values: list[T] = []
+        self.stride = 1
+        self.seen = 0
+        self._limit = limit
+
+    def add(self, value: T) -> None:
+        if self.seen % self.stride == 0:
+            self.values.append(value)
+            if len(self.values) > self._limit:
+                del self.values[1::2]
+                self.stride *= 2
+        self.seen += 1
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.values)
+
+
+class Series(Generic[T]):
+    """The last value in each slice of time, with the slices widening as needed."""
+
+    def __init__(self, limit: int) -> None:
+        self.points: list[tuple[float, T]] = []
+        self._width = 0.01
+        self._limit = limit
+
+    def add(self, at: float, value: T) -> None:
+        self._append(at, value)
+        while len(self.points) > self._limit:
+            self._width *= 2
+            points, self.points = self.points, []
+            for point in points:
+                self._append(*point)
+
+    def _append(self, at: float, value: T) -> None:
+        if self.points and at // self._width <= self.points[-1][0] // self._width:
+            self.points.pop()
+        self.points.append((at, value))
+
+    def __iter__(self) -> Iterator[T]:
+        return (value for _, value in self.points)
+
+
+class Ends(Generic[T]):
+    """The first values and the latest."""
+
+    def __init__(self, limit: int) -> None:
+        self.seen = 0
+        self._first: list[T] = []
+        self._latest: deque[T] = deque(maxlen=limit - limit // 2)
+        self._half = limit // 2
+
+    def add(self, value: T) -> None:
+        (self._first if self.seen < self._half else self._latest).append(value)
+        self.seen += 1
+
+    def __iter__(self) -> Iterator[T]:
+        yield from self._first
+        yield from self._latest

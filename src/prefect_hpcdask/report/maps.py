@@ -1,0 +1,158 @@
+"""Where each map stands, and the totals of all."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+
+from prefect_hpcdask.core.ledger import FailureGroup, MapCounted, MapStarted
+from prefect_hpcdask.report.text import printable
+
+STATES = ("completed", "failed", "crashed", "cancelled", "not_ready")
+FINISHED_MAPS_KEPT = 500
+TASKS_KEPT = 200
+FAILURE_GROUPS_KEPT = 10
+OTHER_TASKS = "(other tasks)"
+RATE_WINDOW = 60  # counts, which come about once a second
+
+
+@dataclass
+class MapTotals:
+    """Of one map, or of several of one task."""
+
+    task: str
+    pool: str
+    track: str
+    maps: int = 0
+    items: int = 0
+    states: Counter[str] = field(default_factory=Counter)
+    batches: int = 0
+    reruns: int = 0
+    item_seconds: float = 0.0
+    shortest: float = 0.0
+    longest: float = 0.0
+    failures: dict[str, FailureGroup] = field(default_factory=dict)
+
+    @property
+    def done(self) -> int:
+        return sum(self.states.values())
+
+    def include(self, other: "MapTotals") -> None:
+        self.maps += other.maps
+        self.items += other.items
+        self.states.update(other.states)
+        self.batches += other.batches
+        self.reruns += other.reruns
+        if other.item_seconds:
+            timed = self.item_seconds > 0
+            self.shortest = min(self.shortest, other.shortest) if timed else other.shortest
+            self.longest = max(self.longest, other.longest)
+            self.item_seconds += other.item_seconds
+        if other.track != self.track:
+            self.track = "mixed"
+        if other.pool != self.pool:
+            self.pool = "several"
+        for name, group in other.failures.items():
+            if known := self.failures.get(name):
+                self.failures[name] = replace(known, count=known.count + group.count)
+            elif len(self.failures) < FAILURE_GROUPS_KEPT:
+                self.failures[name] = group
+
+
+@dataclass
+class Map:
+    started: MapStarted
+    totals: MapTotals
+    counted: MapCounted | None = None
+    _recent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=RATE_WINDOW))
+
+    @property
+    def finished(self) -> bool:
+        return self.totals.done >= self.totals.items
+
+    def count(self, entry: MapCounted) -> None:
+        self.counted = entry
+        totals = self.totals
+        totals.items, totals.states = entry.items, Counter(entry.states)
+        totals.batches, totals.reruns = entry.batches, entry.reruns
+        if entry.item_seconds:
+            totals.item_seconds = entry.item_seconds
+            totals.shortest, totals.longest = entry.shortest, entry.longest
+        commonest = sorted(entry.failures, key=lambda group: -group.count)[:FAILURE_GROUPS_KEPT]
+        totals.failures = {
+            group.exception: replace(group, message=printable(group.message, 500))
+            for group in commonest
+        }
+        if self.finished:
+            self._recent.clear()
+        elif totals.done and (not self._recent or totals.done > self._recent[-1][1]):
+            self._recent.append((entry.at, totals.done))
+
+    def seconds_left(self) -> float | None:
+        """From the recent rate, so that the wait at the gate does not count."""
+        if len(self._recent) < 2:
+            return None
+        (since, before), (until, done) = self._recent[0], self._recent[-1]
+        return (self.totals.items - done) * (until - since) / (done - before) or None
+
+
+class Maps:
+    def __init__(self) -> None:
+        self.by_number: dict[int, Map] = {}
+        self.running: dict[int, Map] = {}
+        self.items = 0
+        self.done = 0
+        self._finished: dict[int, None] = {}  # oldest first
+        self._forgotten: dict[str, MapTotals] = {}
+
+    def start(self, entry: MapStarted) -> None:
+        totals = MapTotals(entry.task, entry.pool, entry.track, maps=1, items=entry.items)
+        self.by_number[entry.map] = Map(entry, totals)
+        self.items += entry.items
+        self._file(self.by_number[entry.map])
+
+    def count(self, entry: MapCounted) -> None:
+        if (known := self.by_number.get(entry.map)) is None:
+            return
+        self.items += entry.items - known.totals.items
+        self.done += sum(entry.states.values()) - known.totals.done
+        known.count(entry)
+        self._file(known)
+
+    def task(self, number: int) -> str:
+        return self.by_number[number].totals.task if number in self.by_number else f"map {number}"
+
+    def rows(self, limit: int) -> list[MapTotals]:
+        """One for each map; if they are too many, one for each of the largest tasks."""
+        each = [known.totals for known in self.by_number.values()]
+        if len(each) <= limit and not self._forgotten:
+            return each
+        by_task: dict[str, MapTotals] = {}
+        for totals in (*self._forgotten.values(), *each):
+            _include(by_task, totals.task, totals)
+        if len(by_task) <= limit:
+            return list(by_task.values())
+        rows: dict[str, MapTotals] = {}
+        for totals in sorted(by_task.values(), key=lambda row: (not row.failures, -row.items)):
+            _include(rows, totals.task if len(rows) < limit - 1 else OTHER_TASKS, totals)
+        return list(rows.values())
+
+    def _file(self, known: Map) -> None:
+        number = known.started.map
+        self._finished.pop(number, None)
+        if not known.finished:
+            self.running[number] = known
+            return
+        self.running.pop(number, None)
+        if not known.started.submitted_singly:  # which could grow again
+            self._finished[number] = None
+        if len(self._finished) > FINISHED_MAPS_KEPT:
+            oldest = next(iter(self._finished))
+            del self._finished[oldest]
+            totals = self.by_number.pop(oldest).totals
+            has_room = totals.task in self._forgotten or len(self._forgotten) < TASKS_KEPT
+            _include(self._forgotten, totals.task if has_room else OTHER_TASKS, totals)
+
+
+def _include(rows: dict[str, MapTotals], task: str, totals: MapTotals) -> None:
+    if task not in rows:
+        rows[task] = MapTotals(task, totals.pool, totals.track)
+    rows[task].include(totals)

@@ -1,0 +1,283 @@
+"""The ledger folded into what the views need. Its size does not grow with the run's length."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from prefect_hpcdask.core import ledger
+from prefect_hpcdask.core.jobs import Cause
+from prefect_hpcdask.report.bounded import Ends, Sample, Series
+from prefect_hpcdask.report.maps import Maps
+from prefect_hpcdask.report.text import printable
+
+CHART_POINTS = 400
+TIMELINE_ROWS = 160
+LISTED = 20
+HOSTS_KEPT = 20_000
+HUNGRY_ITEMS_KEPT = 1000
+
+
+@dataclass
+class Worker:
+    name: str
+    pool: str
+    rank: int  # in order of joining
+    host: str
+    job_id: str | None
+    threads: int
+    joined: float
+    left: float | None = None
+    cause: Cause | None = None
+    evidence: str = ""
+    items_rerun: int = 0
+
+
+@dataclass
+class Pool:
+    declared: ledger.PoolDeclared | None = None
+    counted: ledger.FleetCounted | None = None
+    waiting: ledger.Waiting | None = None
+    gate: ledger.GateClosed | None = None  # while it is closed
+    joined: int = 0
+    connected: int = 0
+    most_connected: int = 0
+    retired: int = 0
+    lost: Counter[str] = field(default_factory=Counter)
+    memory: int | None = None  # of one worker
+    peak_memory: int = 0
+    held_seconds: float = 0.0  # of the threads of workers that left
+    busy_seconds: float = 0.0  # likewise
+    queue_waits: Sample[float] = field(default_factory=lambda: Sample(500))
+    longest_queue_wait: float = 0.0
+
+
+@dataclass
+class HungryItem:
+    task: str
+    index: int
+    pool: str  # of its map
+    exhausted: list[int]  # the sizes of the workers that it killed
+    moved_to: int | None = None
+    crashed: bool = False
+
+
+class Story:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.pools: dict[str, Pool] = {}
+        self.maps = Maps()
+        self.cluster: ledger.ClusterStarted | None = None
+        self.closed: ledger.ClusterClosed | None = None
+        self.failure: ledger.RunFailed | None = None
+        self.ending: ledger.FlowEnded | None = None
+        self.scheduler_losses = 0
+        self.jobs: Counter[str] = Counter()
+        self.connected: dict[str, Worker] = {}
+        self.most_connected = 0
+        self.timeline: Sample[Worker] = Sample(TIMELINE_ROWS)
+        self.loss_marks: dict[Cause, Sample[Worker]] = {}
+        self.losses: Ends[Worker] = Ends(LISTED)
+        self.joined_by_host: Counter[str] = Counter()
+        self.lost_by_host: Counter[str] = Counter()  # to causes that a bad host could explain
+        self.gates: Ends[ledger.GateOpened] = Ends(LISTED)
+        self.gate_time = 0.0  # with any gate closed
+        self.idle_at_first_gate = 0.0  # worker-seconds
+        self.crashes: Ends[tuple[str, ledger.ItemCrashed]] = Ends(LISTED // 2)
+        self.hungry: dict[tuple[int, int], HungryItem] = {}
+        self.problems: Ends[tuple[float, str]] = Ends(LISTED // 2)
+        self.load: ledger.LoadSampled | None = None
+        self.scheduler_cpu_seconds = 0.0
+        self.scheduler_peaks = {"cpu": 0.0, "memory": 0, "tasks": 0}
+        self.fleet_series: Series[tuple[int, int, int]] = Series(CHART_POINTS)
+        self.done_series: Series[int] = Series(CHART_POINTS)
+        self._job_ids: dict[str, str] = {}
+        self._queued_at: dict[str, float] = {}
+        self._gate_spans: deque[tuple[float, float]] = deque(maxlen=100)
+
+    def pool(self, name: str) -> Pool:
+        if name not in self.pools:
+            self.pools[name] = Pool()
+        return self.pools[name]
+
+    def add(self, entry: ledger.Entry) -> Worker | None:
+        """Returns the worker that the entry says has left."""
+        self.now = max(self.now, entry.at)
+        match entry:
+            case ledger.MapCounted():
+                self.maps.count(entry)
+                self.done_series.add(self.now, self.maps.done)
+            case ledger.MapStarted():
+                self.maps.start(entry)
+            case ledger.LoadSampled():
+                self._sample_load(entry)
+            case ledger.FleetCounted():
+                self.pool(entry.pool).counted = entry
+                self._count_fleet()
+            case ledger.WorkerJoined():
+                self._join(entry)
+            case ledger.WorkerLeft():
+                return self._leave(entry)
+            case ledger.JobQueued() | ledger.JobRefused() | ledger.JobStarted() | ledger.JobEnded():
+                self._follow_job(entry)
+            case ledger.Waiting():
+                self.pool(entry.pool).waiting = entry
+            case ledger.GateClosed():
+                self.pool(entry.pool).gate = entry
+            case ledger.GateOpened():
+                self._open_gate(entry)
+            case ledger.ItemCrashed():
+                self.crashes.add((self.maps.task(entry.map), entry))
+                if hungry := self.hungry.get((entry.map, entry.index)):
+                    hungry.crashed = True
+            case ledger.ItemOutOfMemory():
+                self._exhaust_memory(entry)
+            case ledger.PoolDeclared():
+                self.pool(entry.pool).declared = entry
+                self.pool(entry.pool).memory = entry.memory
+            case ledger.ClusterStarted():
+                self.cluster = entry
+            case ledger.SchedulerLost():
+                self.scheduler_losses += 1
+                self._note(f"The Dask scheduler was lost: {entry.evidence}")
+            case ledger.Notice() if entry.level != "info":
+                self._note(entry.message)
+            case ledger.RunFailed():
+                self.failure = self.failure or entry
+            case ledger.FlowEnded():
+                self.gate_time = self.gate_wait()
+                self.ending = entry
+                for pool in self.pools.values():
+                    pool.gate = pool.waiting = None
+            case ledger.ClusterClosed():
+                self.closed = entry
+        return None
+
+    def gate_wait(self) -> float:
+        since = [pool.gate.at for pool in self.pools.values() if pool.gate]
+        if not since:
+            return self.gate_time
+        start = min(since)
+        counted = sum(max(0.0, end - max(start, begin)) for begin, end in self._gate_spans)
+        return self.gate_time + self.now - start - counted
+
+    def _note(self, problem: str) -> None:
+        problem = printable(problem, 600)
+        if all(problem != known for _, known in self.problems):
+            self.problems.add((self.now, problem))
+
+    def _count_fleet(self) -> None:
+        counts = [pool.counted for pool in self.pools.values() if pool.counted]
+        wanted = sum(count.wanted for count in counts)
+        pending = sum(count.pending for count in counts)
+        self.fleet_series.add(self.now, (wanted, pending, sum(c.connected for c in counts)))
+
+    def _sample_load(self, entry: ledger.LoadSampled) -> None:
+        since = self.load.at if self.load else self.cluster.at if self.cluster else 0.0
+        self.scheduler_cpu_seconds += entry.scheduler_cpu * max(0.0, entry.at - since)
+        self.load = entry
+        peaks = self.scheduler_peaks
+        peaks["cpu"] = max(peaks["cpu"], entry.scheduler_cpu)
+        peaks["memory"] = max(peaks["memory"], entry.scheduler_memory)
+        peaks["tasks"] = max(peaks["tasks"], entry.scheduler_tasks)
+        for name, peak in entry.peak_memory.items():
+            self.pool(name).peak_memory = max(self.pool(name).peak_memory, peak)
+
+    def _follow_job(
+        self, entry: ledger.JobQueued | ledger.JobRefused | ledger.JobStarted | ledger.JobEnded
+    ) -> None:
+        match entry:
+            case ledger.JobQueued():
+                self.jobs["queued"] += 1
+                self._job_ids[entry.job] = entry.job_id
+                self._queued_at[entry.job] = entry.at
+            case ledger.JobRefused():
+                self.jobs["refused"] += 1
+                self._note(f"The queue refused a job: {entry.message}")
+            case ledger.JobStarted():
+                self._start_job(entry.pool, entry.job, entry.at)
+            case ledger.JobEnded():
+                self._job_ids.pop(entry.job, None)
+                self._queued_at.pop(entry.job, None)
+                if entry.failed_to_start:
+                    self.jobs["failed_to_start"] += 1
+                    self._note(f"A job ended before a worker joined: {entry.evidence}")
+
+    def _start_job(self, name: str, job: str, at: float) -> None:
+        if (queued := self._queued_at.pop(job, None)) is not None:
+            self.jobs["started"] += 1
+            pool, wait = self.pool(name), max(0.0, at - queued)
+            pool.queue_waits.add(wait)
+            pool.longest_queue_wait = max(pool.longest_queue_wait, wait)
+
+    def _join(self, entry: ledger.WorkerJoined) -> None:
+        job_id = None
+        if entry.job is not None:
+            self._start_job(entry.pool, entry.job, entry.at)
+            job_id = self._job_ids.get(entry.job)
+        rank = self.timeline.seen
+        worker = Worker(entry.worker, entry.pool, rank, entry.host, job_id, entry.threads, entry.at)
+        self.connected[entry.worker] = worker
+        self.most_connected = max(self.most_connected, len(self.connected))
+        self.timeline.add(worker)
+        if entry.host in self.joined_by_host or len(self.joined_by_host) < HOSTS_KEPT:
+            self.joined_by_host[entry.host] += 1
+        pool = self.pool(entry.pool)
+        pool.joined += 1
+        pool.connected += 1
+        pool.most_connected = max(pool.most_connected, pool.connected)
+        pool.memory = pool.memory or entry.memory
+        if pool.waiting and not pool.gate and pool.connected >= pool.waiting.target:
+            pool.waiting = None
+
+    def _leave(self, entry: ledger.WorkerLeft) -> Worker | None:
+        if (worker := self.connected.pop(entry.worker, None)) is None:
+            return None
+        worker.left, worker.cause = max(entry.at, worker.joined), entry.cause
+        worker.evidence, worker.items_rerun = printable(entry.evidence, 500), entry.items_rerun
+        pool = self.pool(worker.pool)
+        pool.connected -= 1
+        pool.held_seconds += worker.threads * (worker.left - worker.joined)
+        pool.busy_seconds += entry.busy_seconds
+        pool.peak_memory = max(pool.peak_memory, entry.peak_memory)
+        if entry.cause is Cause.RETIRED:
+            pool.retired += 1
+            return worker
+        pool.lost[entry.cause.value] += 1
+        self.losses.add(worker)
+        self.loss_marks.setdefault(entry.cause, Sample(60)).add(worker)
+        host_to_blame = entry.cause in (Cause.NODE_FAILURE, Cause.CRASH, Cause.UNKNOWN)
+        if host_to_blame and worker.host in self.joined_by_host:
+            self.lost_by_host[worker.host] += 1
+        return worker
+
+    def _open_gate(self, entry: ledger.GateOpened) -> None:
+        pool = self.pool(entry.pool)
+        pool.gate = pool.waiting = None
+        if entry.waited <= 0:
+            return
+        start = entry.at - entry.waited
+        if not self.gates.seen:
+            self.idle_at_first_gate = sum(
+                entry.at - max(start, worker.joined)
+                for worker in self.connected.values()
+                if worker.pool == entry.pool
+            )
+        self.gates.add(entry)
+        while self._gate_spans and self._gate_spans[-1][1] > start:
+            begin, end = self._gate_spans.pop()
+            self.gate_time -= end - begin
+            start = min(start, begin)
+        self._gate_spans.append((start, entry.at))
+        self.gate_time += entry.at - start
+
+    def _exhaust_memory(self, entry: ledger.ItemOutOfMemory) -> None:
+        key = (entry.map, entry.index)
+        if key not in self.hungry:
+            if len(self.hungry) >= HUNGRY_ITEMS_KEPT:
+                return
+            known = self.maps.by_number.get(entry.map)
+            pool = known.started.pool if known else ""
+            self.hungry[key] = HungryItem(self.maps.task(entry.map), entry.index, pool, [])
+        hungry = self.hungry[key]
+        if entry.memory and entry.memory not in hungry.exhausted:
+            hungry.exhausted.append(entry.memory)
+        hungry.moved_to = entry.next_memory

@@ -1,0 +1,61 @@
+"""Words shared by the views, and the taming of text that came from elsewhere."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from prefect_hpcdask.core.plan import DEFAULT_POOL
+
+# Terminal escapes, controls, lone surrogates and marks that reverse the text's direction.
+_UNPRINTABLE = re.compile(
+    "\x1b\\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff"
+    "\u2028-\u202e\u2066-\u2069\ufffe\uffff]"
+)
+_PHRASES = {"cancelled": "cancelled from outside"}
+
+
+def printable(text: str, limit: int) -> str:
+    """Keeps both ends of a long text, since a log's last line is often the one that explains."""
+    if len(text) > limit:
+        head = (limit - 1) * 2 // 3
+        text = f"{text[:head]}…{text[head + 1 - limit :]}"
+    return _UNPRINTABLE.sub("", text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    return printable(" ".join(text.split()), limit)
+
+
+def sentence(text: str) -> str:
+    return text if not text or text.endswith((".", "!", "?", ":")) else f"{text}."
+
+
+def cause_name(cause: str) -> str:
+    return _PHRASES.get(cause) or cause.replace("_", " ")
+
+
+def causes(counts: Mapping[str, int]) -> str:
+    ranked = sorted(counts.items(), key=lambda pair: -pair[1])
+    if len(ranked) == 1:
+        return cause_name(ranked[0][0])
+    return ", ".join(f"{number:,} {cause_name(cause)}" for cause, number in ranked)
+
+
+def states(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n:,} {state.replace('_', ' ')}" for state, n in counts.items() if n)
+
+
+def first_few(values: Sequence[object], total: int | None = None, limit: int = 5) -> str:
+    shown = values[:limit]
+    more = (len(values) if total is None else total) - len(shown)
+    return ", ".join(one_line(str(value), 60) for value in shown) + (
+        f" and {more:,} more" if more > 0 else ""
+    )
+
+
+def in_pool(pool: str) -> str:
+    return "" if pool == DEFAULT_POOL else f" in pool {one_line(pool, 60)}"
+
+
+def percent(part: float, whole: float) -> str:
+    """Never rounds up to 100%."""
+    return f"{int(100 * part / whole) if whole else 0}%"

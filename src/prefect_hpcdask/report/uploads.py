@@ -1,0 +1,143 @@
+"""Keeps artifacts up to date from a thread of its own, so that a slow API delays nothing else."""
+
+import contextvars
+import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+REQUEST_TIMEOUT = 30.0
+RETRY_PAUSES = (2.0, 60.0)
+FINAL_TRIES = 3
+FINAL_PAUSE = 0.3
+
+
+@dataclass(frozen=True)
+class Artifact:
+    slot: str  # a later artifact for the same slot replaces this one
+    type: str
+    key: str | None
+    description: str
+    data: Any
+
+
+class Uploads:
+    def __init__(
+        self, flow_run_id: UUID, labels: dict[str, str], on_error: Callable[[Exception], None]
+    ) -> None:
+        self._flow_run_id = str(flow_run_id)
+        self._labels = labels
+        self._on_error = on_error
+        self._changed = threading.Condition()
+        self._unsent: dict[str, Artifact] = {}
+        self._closing = False
+        self._ids: dict[str, str] = {}
+        self._maybe_created: set[str] = set()
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._run,),
+            name="hpcdask-uploads",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def put(self, artifact: Artifact) -> None:
+        with self._changed:
+            self._unsent[artifact.slot] = artifact
+            self._changed.notify()
+
+    def close(self, timeout: float) -> bool:
+        """Returns whether everything was sent."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join(timeout)
+        return not self._unsent
+
+    def _run(self) -> None:
+        try:
+            # Prefect's own retries would go on sending a stale report for a minute.
+            with (
+                temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+                get_client({"timeout": REQUEST_TIMEOUT}, sync_client=True) as client,
+            ):
+                self._serve(client)
+        except Exception as error:
+            self._on_error(error)
+
+    def _serve(self, client: SyncPrefectClient) -> None:
+        pause, tries_left = RETRY_PAUSES[0], FINAL_TRIES
+        while tries_left:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent or self._closing)
+                if not self._unsent:
+                    return
+                closing, slots = self._closing, list(self._unsent)
+            if all([self._send_latest(client, slot) for slot in slots]):  # try every one
+                pause = RETRY_PAUSES[0]
+                continue
+            with self._changed:
+                if closing:
+                    tries_left -= 1
+                    self._changed.wait(FINAL_PAUSE if tries_left else 0)
+                else:
+                    self._changed.wait_for(lambda: self._closing, pause)
+            pause = min(2 * pause, RETRY_PAUSES[1])
+
+    def _send_latest(self, client: SyncPrefectClient, slot: str) -> bool:
+        artifact = self._unsent[slot]
+        try:
+            self._send(client, artifact)
+        except Exception as error:
+            self._on_error(error)
+            return False
+        with self._changed:
+            if self._unsent[slot] is artifact:
+                del self._unsent[slot]
+        return True
+
+    def _send(self, client: SyncPrefectClient, artifact: Artifact) -> None:
+        # Not the client's artifact methods: each update would send its data again as an event.
+        slot = artifact.slot
+        body = {"description": artifact.description, "data": artifact.data}
+        labels = {**self._labels, "slot": slot}
+        if slot in self._maybe_created and (found := self._find(client, artifact, labels)):
+            self._ids[slot] = found
+            self._maybe_created.discard(slot)
+        if slot in self._ids:
+            try:
+                _request(client, "PATCH", f"/artifacts/{self._ids[slot]}", body)
+                return
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code != httpx.codes.NOT_FOUND:
+                    raise
+                del self._ids[slot]
+        body.update(
+            key=artifact.key, type=artifact.type, flow_run_id=self._flow_run_id, metadata_=labels
+        )
+        self._maybe_created.add(slot)  # if the answer is lost, the server may still have made it
+        self._ids[slot] = _request(client, "POST", "/artifacts/", body).json()["id"]
+        self._maybe_created.discard(slot)
+
+    def _find(
+        self, client: SyncPrefectClient, artifact: Artifact, labels: dict[str, str]
+    ) -> str | None:
+        wanted = {"flow_run_id": {"any_": [self._flow_run_id]}, "type": {"any_": [artifact.type]}}
+        if artifact.key:
+            wanted["key"] = {"any_": [artifact.key]}
+        body = {"artifacts": wanted, "sort": "CREATED_DESC"}
+        found = _request(client, "POST", "/artifacts/filter", body).json()
+        return next((str(each["id"]) for each in found if each["metadata_"] == labels), None)
+
+
+def _request(client: Any, method: str, path: str, body: dict[str, Any]) -> httpx.Response:
+    response: httpx.Response = client.request(
+        method, path, content=json.dumps(body), headers={"Content-Type": "application/json"}
+    )
+    return response
