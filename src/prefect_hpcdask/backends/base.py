@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from prefect_hpcdask.core.jobs import JobStatus
-from prefect_hpcdask.settings.resolved import RunSettings
 
 if TYPE_CHECKING:
     from distributed import Security
+
+    from prefect_hpcdask.settings.resolved import RunSettings
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Backend(ABC):
     poll_interval = 10.0  # between queries while nothing is changing
     max_rebuilds = 0  # how often `start` may be called again after the scheduler is lost
 
-    def __init__(self, settings: RunSettings, run: RunIdentity) -> None:
+    def __init__(self, settings: "RunSettings", run: RunIdentity) -> None:
         self.settings = settings
         self.run = run
 

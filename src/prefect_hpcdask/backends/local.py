@@ -1,0 +1,185 @@
+"""Workers on this machine. A job is one nanny with its worker."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from prefect_hpcdask.backends import keys, local_options, logs
+from prefect_hpcdask.backends.base import Backend, Endpoint, Leftovers, RunIdentity, SubmitError
+from prefect_hpcdask.backends.processes import gpus
+from prefect_hpcdask.backends.processes.child import Child
+from prefect_hpcdask.backends.processes.scheduler import (
+    SchedulerOrders,
+    SchedulerProcess,
+    scheduler_options,
+)
+from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus, Running
+from prefect_hpcdask.errors import ClusterError
+from prefect_hpcdask.settings.resolved import RunSettings
+from prefect_hpcdask.wording import count, size
+
+_MAIN = "prefect_hpcdask.backends.processes.local_main"
+
+
+class LocalJob:
+    def __init__(self, orders: Any, devices: list[str]) -> None:
+        self.devices = devices
+        self.cancelled = False
+        self.output: deque[bytes] = deque(maxlen=200)
+        self._began = time.monotonic()
+        environment = {gpus.VARIABLE: ",".join(devices)} if devices else {}
+        self.child = Child(_MAIN, orders, subprocess.PIPE, environment)
+        streams = {1: self.child.process.stdout, 2: self.child.process.stderr}
+        self._echoes = [
+            threading.Thread(target=self._echo, args=pair, name="hpcdask-output", daemon=True)
+            for pair in streams.items()
+        ]
+        for thread in self._echoes:
+            thread.start()
+
+    def status(self) -> JobStatus:
+        code = self.child.process.poll()
+        if code is None:
+            return Running("localhost", elapsed=time.monotonic() - self._began)
+        self.end(0)
+        if self.cancelled:
+            return Ended(Cause.RETIRED, "stopped by this run")
+        if code in (-1, -2, -15):
+            return Ended(Cause.CANCELLED, logs.how_it_ended(code))
+        return Ended(Cause.CRASH if code else Cause.UNKNOWN, logs.how_it_ended(code))
+
+    def cancel(self) -> None:
+        self.cancelled = self.cancelled or self.child.process.poll() is None
+        self.child.ask_to_stop()
+
+    def end(self, grace: float) -> bool:
+        gone = self.child.end(grace)
+        while self._echoes:
+            with suppress(IndexError):  # another thread took the last one
+                self._echoes.pop().join(0.1)
+        return gone
+
+    def _echo(self, terminal: int, stream: IO[bytes]) -> None:
+        with stream:
+            while chunk := os.read(stream.fileno(), 8192):
+                self.output.append(chunk)
+                if terminal == 2 and self.cancelled:
+                    continue  # Dask's complaints about being stopped
+                with suppress(OSError):
+                    while chunk:
+                        chunk = chunk[os.write(terminal, chunk) :]
+
+
+class LocalBackend(Backend):
+    label = "local"
+    poll_interval = 1.0
+
+    def __init__(self, settings: RunSettings, run: RunIdentity) -> None:
+        super().__init__(settings, run)
+        self.scheduler: SchedulerProcess | None = None
+        self._directory: Path | None = None
+        self._jobs: dict[str, LocalJob] = {}
+        self._connection: dict[str, Any] = {}
+        self._profiling = settings.performance_report_path is not None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def describe(self, pool: str) -> str:
+        plan = self.settings.pools[pool].plan
+        memory = size(plan.memory) if plan.memory else "no limit on memory"
+        lines = [
+            f"# Each job is one worker on this machine, with {count(plan.threads, 'thread')} "
+            f"and {memory}.",
+            f"{sys.executable} -m {_MAIN}",
+        ]
+        return "\n".join(lines)
+
+    def start(self, say: Callable[[str], None]) -> Endpoint:
+        kwargs = self.settings.default_pool.cluster_kwargs
+        with self._lock:
+            if self._closed:
+                raise ClusterError("The run ended before its Dask scheduler started.")
+            self._remove_everything(5)
+            try:
+                directory = self._directory = Path(tempfile.mkdtemp(prefix=f"{self.run.tag}-"))
+                keys.write_keys(kwargs.get("security"), directory)
+                security = keys.plan_security(kwargs.get("security"), directory)
+                given = local_options.for_scheduler(kwargs)
+                options = scheduler_options(given, kwargs.get("protocol"), security)
+                clean_up = functools.partial(shutil.rmtree, directory, ignore_errors=True)
+                orders = SchedulerOrders(options, self._profiling, clean_up)
+                scheduler = self.scheduler = SchedulerProcess(orders, directory / "scheduler.log")
+            except OSError as error:
+                raise ClusterError(f"The Dask scheduler did not start: {error}") from error
+            self._connection = {"security": security, "protocol": options["protocol"]}
+        return scheduler.wait_until_up(say, login_node=False)
+
+    def submit(self, job: str, pool: str) -> str:
+        options = local_options.for_worker(self.settings.pools[pool], job) | self._connection
+        with self._lock:
+            if self._closed or self.scheduler is None:
+                raise SubmitError("The Dask scheduler is not running.")
+            orders = (self.scheduler.contact_address, options, self._profiling)
+            try:
+                self._jobs[job] = LocalJob(orders, self._least_used_gpus(pool))
+            except OSError as error:
+                raise SubmitError(f"No process could be started: {error}") from error
+            return str(self._jobs[job].child.process.pid)
+
+    def query(self) -> Mapping[str, JobStatus]:
+        return {name: job.status() for name, job in list(self._jobs.items())}
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        for name in jobs:
+            if job := self._jobs.get(name):
+                job.cancel()
+
+    def job_of(self, worker_name: str) -> str | None:
+        return worker_name if worker_name in self._jobs else None
+
+    def log_tail(self, job: str) -> str:
+        output = b"".join(list(self._jobs[job].output)) if job in self._jobs else b""
+        return logs.quote_end("Its output ends:", output.decode(errors="replace"))
+
+    def explain_lost_scheduler(self) -> str:
+        return self.scheduler.explain() if self.scheduler else super().explain_lost_scheduler()
+
+    def close(self, timeout: float) -> Leftovers:
+        with self._lock:
+            self._closed = True
+            left = self._remove_everything(min(timeout / 2, 5))
+        command = f"kill -9 {' '.join(left)}" if left else None
+        return Leftovers(not left, tuple(f"process {pid}" for pid in left), command)
+
+    def _remove_everything(self, grace: float) -> list[str]:
+        deadline = time.monotonic() + grace
+        self.cancel(list(self._jobs))
+        left = [
+            str(job.child.process.pid)
+            for job in self._jobs.values()
+            if not job.end(deadline - time.monotonic())
+        ]
+        if self.scheduler and not self.scheduler.stop(min(grace / 2, 3)):
+            left.append(str(self.scheduler.pid))
+        if self._directory:
+            shutil.rmtree(self._directory, ignore_errors=True)
+        return left
+
+    def _least_used_gpus(self, pool: str) -> list[str]:
+        settings = self.settings.pools[pool]
+        if not settings.gpus:
+            return []
+        devices = gpus.visible(gpus.installed() or settings.gpus * settings.plan.max_workers)
+        live = [j for j in self._jobs.values() if not j.cancelled and j.child.process.poll() is None]
+        used = Counter(device for job in live for device in job.devices)
+        return sorted(devices, key=lambda device: used[device])[: settings.gpus]

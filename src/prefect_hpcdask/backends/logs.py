@@ -1,0 +1,37 @@
+"""The end of a log, and how a process ended, as an error message quotes them."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+_LINES = 20
+_LINE_LENGTH = 400
+
+
+def read_end(path: Path, size: int = 32_768) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read(size).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def quote_end(sentence: str, text: str) -> str:
+    """The sentence and the text's last lines, indented; or "" if there are none."""
+    lines = [_ESCAPES.sub("", line).rstrip() for line in text.splitlines()]
+    last = [f"    {line[:_LINE_LENGTH]}" for line in lines if line][-_LINES:]
+    return "\n".join([sentence, *last]) if last else ""
+
+
+def killed_by(number: int) -> str:
+    try:
+        return f"killed by signal {number} ({signal.Signals(number).name})"
+    except ValueError:
+        return f"killed by signal {number}"
+
+
+def how_it_ended(returncode: int) -> str:
+    return killed_by(-returncode) if returncode < 0 else f"exited with status {returncode}"

@@ -1,0 +1,1 @@
+"""The Dask scheduler and workers as processes of their own. Nothing here imports Prefect."""

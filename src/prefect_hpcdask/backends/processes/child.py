@@ -1,0 +1,99 @@
+"""A Python process in a session of its own, which learns at once when its parent is gone."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import IO, Any
+
+import cloudpickle
+import dask.config
+
+_STOP = b"stop"
+
+
+class Child:
+    """The parent's side. Orders go through a socket, so no secret is on a command line."""
+
+    def __init__(
+        self,
+        module: str,
+        orders: Any,
+        output: int | IO[bytes],
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        messages = [pickle.dumps((os.getpid(), sys.path)), cloudpickle.dumps((_config(), orders))]
+        self.line, theirs = Pipe()
+        self._lock = threading.Lock()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", module, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+            )
+        for message in messages:
+            self._send(message)
+
+    def ask_to_stop(self) -> None:
+        self._send(_STOP)
+
+    def end(self, grace: float) -> bool:
+        """Wait for it, then kill whatever is left of its process group. True if it is gone."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(max(grace, 0))
+        with self._lock:
+            if not self.line.closed:  # only once: later, the id may be someone else's
+                self.line.close()
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        return self.process.returncode is not None
+
+    def _send(self, message: bytes) -> None:
+        with self._lock, suppress(OSError):  # its exit status and output will say why
+            self.line.send_bytes(message)
+
+
+class Parent:
+    """The child's side. It takes over the parent's import path and Dask configuration."""
+
+    def __init__(self) -> None:
+        self.line = Connection(int(sys.argv[1]))
+        os.set_inheritable(self.line.fileno(), False)
+        self._pid, sys.path[:] = self.line.recv()
+        config, self.orders = self.line.recv()
+        dask.config.update(dask.config.config, {k: pickle.loads(v) for k, v in config.items()})
+
+    def watch(self, then: Callable[[bool], object]) -> None:
+        """Call `then(orphaned)` in a thread, when the parent says stop or dies."""
+        threading.Thread(target=lambda: then(self._orphaned()), daemon=True).start()
+
+    def _orphaned(self) -> bool:
+        try:
+            # A process that the parent forked keeps the socket open after the parent's death.
+            while not self.line.poll(2):
+                if os.getppid() != self._pid:
+                    return True
+            return self.line.recv_bytes() != _STOP
+        except (EOFError, OSError):
+            return True
+
+
+def _config() -> dict[str, bytes]:
+    sections = {}
+    for key, value in list(dask.config.config.items()):
+        # "scheduler" names this process's own client, and other objects may be as local.
+        if key != "scheduler":
+            with suppress(Exception):
+                sections[key] = cloudpickle.dumps(value)
+    return sections

@@ -1,0 +1,24 @@
+"""Which GPUs each worker sees."""
+
+import glob
+import os
+from collections.abc import Sequence
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+def visible(expected: int) -> list[str]:
+    """The devices that this process was given, or else the first `expected` ones."""
+    given = [device.strip() for device in os.environ.get(VARIABLE, "").split(",")]
+    return [device for device in given if device] or [str(index) for index in range(expected)]
+
+
+def installed() -> int:
+    return len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def share(devices: Sequence[str], worker: int, workers: int) -> list[str]:
+    """An equal part of the devices. With too few to go round, workers take turns."""
+    if len(devices) < workers:
+        return [devices[worker % len(devices)]]
+    return list(devices[worker * len(devices) // workers : (worker + 1) * len(devices) // workers])
