@@ -1,0 +1,146 @@
+"""Back-off after failed submissions and failed starts, and the point at which to give up."""
+
+from dataclasses import dataclass
+
+from prefect_hpcdask.core.fleet.roster import Job, Phase, Roster
+from prefect_hpcdask.errors import WorkersFailedToStart
+from prefect_hpcdask.wording import count
+
+MAX_IN_FLIGHT = 8
+MAX_REJECTIONS = 10
+MAX_SUBMIT_DELAY = 60.0
+MAX_START_DELAY = 300.0
+LOG_TIMEOUT = 15.0
+# Until a worker has joined, the settings are the likely fault, and patience only wastes time.
+MAX_FAILED_STARTS, MAX_FAILED_STARTS_ONCE_PROVEN = 3, 10
+HOPELESS_FOR, HOPELESS_FOR_ONCE_PROVEN = 5.0, 60.0
+
+_TRY_ONE = "try one job with `prefect-hpcdask check`"
+
+
+def _delay(failures: int, longest: float) -> float:
+    return min(2.0 ** min(failures - 1, 16), longest)
+
+
+@dataclass
+class FailedStart:
+    job: str
+    account: str
+    at: float
+    log: str | None = None  # None until it has been read
+
+    def __str__(self) -> str:
+        return f"{self.account} {self.log}" if self.log else self.account
+
+
+class Limits:
+    def __init__(self, kind: str, of_pool: str) -> None:
+        self._kind = kind  # "Slurm job"
+        self._of_pool = of_pool
+        self._window = 1  # submissions in flight: one more for each accepted, one after a refusal
+        self._ever_accepted = False
+        self._refusals = 0
+        self._rejections = 0  # the refusals that were not transient
+        self._refused_at = -1.0
+        self._submit_at = 0.0
+        self.refusal = ""  # the queue's words, while it refuses jobs
+
+        self.proven = False  # a worker has joined
+        self._setbacks = 0
+        self._failed_starts = 0  # the setbacks that were the job's own fault
+        self._start_at = 0.0
+        self.failed_start: FailedStart | None = None
+
+    def may_submit(self, roster: Roster, now: float) -> bool:
+        if self._rejections and not self._ever_accepted:
+            return False
+        if self._setbacks and (roster.unproven or now < self._start_at):
+            return False
+        return roster.count(Phase.SUBMITTING) < self._window and now >= self._submit_at
+
+    def accepted(self) -> None:
+        self._ever_accepted = True
+        self._window = min(self._window + 1, MAX_IN_FLIGHT)
+        self._refusals = self._rejections = 0
+        self.refusal = ""
+
+    def refused(self, job: Job, message: str, transient: bool, now: float) -> None:
+        self._window = 1
+        self.refusal = message
+        if job.queued_at < self._refused_at:
+            return  # it was already in flight, so it tells nothing new
+        self._refused_at = now
+        self._refusals += 1
+        self._rejections += not transient
+        self._submit_at = now + _delay(self._refusals, MAX_SUBMIT_DELAY)
+
+    def room_made(self, now: float) -> None:
+        """A job left the queue, so a cap on jobs may allow another."""
+        if not self._rejections:
+            self._submit_at = min(self._submit_at, now + 1)
+
+    def joined(self) -> None:
+        self.proven = True
+        self._setbacks = self._failed_starts = 0
+        self.failed_start = None
+
+    def set_back(self, now: float) -> None:
+        self._setbacks += 1
+        self._start_at = now + _delay(self._setbacks, MAX_START_DELAY)
+
+    def start_failed(self, job: Job, evidence: str, now: float) -> bool:
+        """Returns whether to read this job's log: one is read at a time."""
+        self.set_back(now)
+        self._failed_starts += 1
+        if self._reading_log(now):
+            return False
+        account = f"Job {job.job_id}: {evidence.rstrip('.')}."
+        self.failed_start = FailedStart(job.name, account, now)
+        return True
+
+    def _reading_log(self, now: float) -> bool:
+        last = self.failed_start
+        return last is not None and last.log is None and now - last.at < LOG_TIMEOUT
+
+    def rejected_outright(self) -> WorkersFailedToStart | None:
+        if self._ever_accepted or not self._rejections:
+            return None
+        return WorkersFailedToStart(
+            f"The first {self._kind}{self._of_pool} was rejected.\n{self.refusal}\n"
+            "Check cluster_kwargs; `prefect-hpcdask describe` shows what was submitted."
+        )
+
+    def exhausted(self, roster: Roster, now: float) -> WorkersFailedToStart | None:
+        """For a pool that has work and no workers: the reason to stop trying, if there is one."""
+        if roster.count(Phase.STARTING):
+            return None  # one bad node can fail many jobs before a good one has started
+        most = MAX_FAILED_STARTS_ONCE_PROVEN if self.proven else MAX_FAILED_STARTS
+        if self._failed_starts >= most and not self._reading_log(now):
+            return WorkersFailedToStart(
+                f"{count(self._failed_starts, self._kind)}{self._of_pool} in a row "
+                f"ended before a worker joined.\n{self.failed_start}\n"
+                f"Check what runs before the worker (job_script_prologue, or the image), "
+                f"or {_TRY_ONE}."
+            )
+        if self._rejections >= MAX_REJECTIONS and not roster.jobs:
+            return WorkersFailedToStart(
+                f"{count(self._rejections, self._kind)}{self._of_pool} in a row "
+                f"were rejected.\n{self.refusal}\n"
+                f"Earlier jobs were accepted, so check your account's limits, or {_TRY_ONE}."
+            )
+        return None
+
+    def hopeless(self, roster: Roster, asked_at: float) -> WorkersFailedToStart | None:
+        """For a pool that has work and no workers: whether no job can ever start."""
+        patience = HOPELESS_FOR_ONCE_PROVEN if self.proven else HOPELESS_FOR
+        jobs = roster.having(Phase.PENDING)
+        if not jobs or roster.count(Phase.STARTING) or not all(j.pending.hopeless for j in jobs):
+            return None
+        for job in jobs:
+            if job.hopeless_since is not None and asked_at - job.hopeless_since >= patience:
+                reason = f" ({job.pending.reason})" if job.pending.reason else ""
+                return WorkersFailedToStart(
+                    f"The {self._kind} {job.job_id}{self._of_pool} can never start"
+                    f"{reason}.\n{job.pending.hopeless}"
+                )
+        return None

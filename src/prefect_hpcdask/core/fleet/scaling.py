@@ -1,0 +1,51 @@
+"""How many jobs the work left is worth."""
+
+import math
+from collections import deque
+
+from prefect_hpcdask.core.dispatch import Demand
+from prefect_hpcdask.core.plan import PoolPlan
+
+IDLE_GRACE = 15.0
+# A worker is worth asking for only if it would get this much work, or its own startup time.
+LEAST_WORK = 10.0
+
+
+def jobs_for(plan: PoolPlan, workers: int) -> int:
+    return -(-workers // plan.workers_per_job)
+
+
+class Scaler:
+    def __init__(self, plan: PoolPlan) -> None:
+        self._plan = plan
+        self.wanted = 0  # jobs are submitted up to this
+        self.kept = 0  # and removed down to this: the most wanted within the grace
+        self._peaks: deque[tuple[float, int]] = deque()  # when last wanted, and how many; falling
+        self._items = 0
+        self._progress_at = 0.0
+
+    def workers_for(self, demand: Demand, serving: int, startup: float, now: float) -> int:
+        if demand.items != self._items or not serving:
+            self._items, self._progress_at = demand.items, now
+        threads = self._plan.threads
+        workers = math.ceil(demand.items / threads)
+        least_work = max(LEAST_WORK, startup)
+        # While no item ends, those that run are slower than any estimate says.
+        if demand.seconds is not None and now - self._progress_at < least_work:
+            workers = min(workers, max(1, math.ceil(demand.seconds / threads / least_work)))
+        return workers
+
+    def want(self, workers: int, now: float) -> None:
+        plan = self._plan
+        if workers or not plan.on_demand:
+            workers = min(max(workers, plan.min_workers), plan.max_workers)
+        peaks = self._peaks
+        if peaks:
+            peaks[-1] = (now, peaks[-1][1])  # the last wish held until now
+        self.wanted = jobs_for(plan, workers)
+        while peaks and peaks[-1][1] <= self.wanted:
+            peaks.pop()
+        peaks.append((now, self.wanted))
+        while now - peaks[0][0] >= IDLE_GRACE:
+            peaks.popleft()
+        self.kept = peaks[0][1]

@@ -1,0 +1,93 @@
+"""Holds one pool's maps until enough workers are connected."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from prefect_hpcdask.core.fleet.roster import Phase, Roster
+from prefect_hpcdask.core.items import Group
+from prefect_hpcdask.core.ledger import Entry, GateClosed, GateOpened
+from prefect_hpcdask.core.plan import GatePlan
+
+
+@dataclass
+class Gate:
+    plan: GatePlan
+    closed_at: float
+    groups: list[Group] = field(default_factory=list)
+
+
+class Gates:
+    def __init__(
+        self,
+        pool: str,
+        roster: Roster,
+        let_through: Callable[[Group], None],
+        record: Callable[[Entry], None],
+    ) -> None:
+        self._pool = pool
+        self._roster = roster
+        self._let_through = let_through
+        self._record = record
+        self._closed: dict[GatePlan, Gate] = {}
+        self._waived: set[int] = set()  # targets that a map has waited for in vain
+
+    @property
+    def target(self) -> int:
+        """The most workers that any map waits for."""
+        return max((plan.workers for plan in self._closed), default=0)
+
+    def request(self, group: Group, now: float) -> None:
+        plan, connected = group.gate or GatePlan(0), self._roster.serving
+        if connected >= plan.workers or (plan.workers in self._waived and not plan.fail_on_timeout):
+            self._let_through(group)
+            return
+        if plan not in self._closed:
+            self._closed[plan] = Gate(plan, now)
+            self._record(GateClosed(now, self._pool, plan.workers, connected))
+        self._closed[plan].groups.append(group)
+
+    def worker_joined(self, now: float) -> None:
+        connected = self._roster.serving
+        self._waived = {target for target in self._waived if target > connected}
+        for gate in list(self._closed.values()):
+            if connected >= gate.plan.workers:
+                self._open(gate, "met", now)
+
+    def tick(self, now: float) -> Gate | None:
+        """Returns a gate that has timed out and is set to fail."""
+        for gate in list(self._closed.values()):
+            timed_out = gate.plan.timeout is not None and now - gate.closed_at >= gate.plan.timeout
+            if all(group.cancelled for group in gate.groups):
+                self._open(gate, "failed", now)
+            elif gate.plan.fail_on_timeout:
+                if timed_out:
+                    return gate
+            elif timed_out or self._wastes_walltime(gate, now):
+                self._waived.add(gate.plan.workers)
+                self._open(gate, "timeout" if timed_out else "walltime", now)
+        return None
+
+    def abandon(self, now: float) -> None:
+        for gate in list(self._closed.values()):
+            self._open(gate, "failed", now)
+
+    def _wastes_walltime(self, gate: Gate, now: float) -> bool:
+        """Whether some job has spent half of the time that it had left waiting at this gate."""
+        return any(
+            now >= (max(job.born, gate.closed_at) + job.term.deadline) / 2
+            for job in self._roster.having(Phase.WORKING)
+            if job.term and job.born is not None and job.workers
+        )
+
+    def _open(
+        self, gate: Gate, why: Literal["met", "timeout", "walltime", "failed"], now: float
+    ) -> None:
+        del self._closed[gate.plan]
+        waited = now - gate.closed_at
+        self._record(
+            GateOpened(now, self._pool, gate.plan.workers, self._roster.serving, waited, why)
+        )
+        if why != "failed":
+            for group in gate.groups:
+                self._let_through(group)

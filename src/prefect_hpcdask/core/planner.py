@@ -1,0 +1,212 @@
+"""Every decision of a run: events in, commands out."""
+
+import itertools
+from collections.abc import Sequence
+
+from prefect_hpcdask.core import events
+from prefect_hpcdask.core.commands import Command
+from prefect_hpcdask.core.dispatch import Dispatcher
+from prefect_hpcdask.core.fleet.roster import Job, Worker
+from prefect_hpcdask.core.jobs import Cause, Verdict
+from prefect_hpcdask.core.plan import DEFAULT_POOL, PoolPlan
+from prefect_hpcdask.core.polling import Poller
+from prefect_hpcdask.core.pool import Pool
+from prefect_hpcdask.errors import HPCDaskError
+
+
+class Planner:
+    """Work that grows with the fleet is done only on `Tick`, `QueueAnswered` and `LoadSeen`."""
+
+    def __init__(
+        self,
+        pools: Sequence[PoolPlan],
+        *,
+        tag: str,
+        queue_name: str,
+        poll_interval: float,
+        max_crashes: int,
+    ) -> None:
+        # Set when the run cannot go on. The session then sends `Closing` with it.
+        self.failure: HPCDaskError | None = None
+        self._out: list[Command] = []
+        self._work = Dispatcher({plan.name: plan for plan in pools}, max_crashes)
+        self._poller = Poller(queue_name, poll_interval, self._out)
+        job_names = (f"{tag}-{number}" for number in itertools.count(1))
+        self._pools = {
+            plan.name: Pool(plan, queue_name, self._work, self._poller, job_names, self._out)
+            for plan in pools
+        }
+        self._default = self._pools[DEFAULT_POOL]
+        self._declared = False
+        self._scheduler_up = False
+        self._closing: events.Closing | None = None
+
+    @property
+    def owes_verdicts(self) -> bool:
+        """A worker has left, and why is not yet known."""
+        return any(pool.tracker.inquests for pool in self._pools.values())
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._work.busy_seconds
+
+    def handle(self, event: events.Event, now: float) -> list[Command]:
+        if not self._declared:
+            self._declared = True
+            for pool in self._pools.values():
+                pool.declare(now)
+        if isinstance(event, events.WorkEvent):
+            self._handle_work(event, now)
+        elif self._closing is None:
+            self._handle_fleet(event, now)
+        for group in self._work.take_gate_requests():
+            if self._closing is None:
+                self._pools[group.lane.pool].gates.request(group, now)
+        self._poller.flush()
+        commands = self._out + self._work.flush(now)
+        self._out.clear()
+        return commands
+
+    @property
+    def _may_submit(self) -> bool:
+        return self._scheduler_up and self.failure is None
+
+    def _handle_work(self, event: events.WorkEvent, now: float) -> None:
+        self._work.handle(event, now)
+        if self._closing and isinstance(event, events.GroupAdded | events.ResultMissing):
+            self._work.end_all(self._closing.error)
+
+    def _handle_fleet(self, event: events.Event, now: float) -> None:
+        match event:
+            case events.Tick():
+                self._tick(now)
+            case events.QueueAnswered():
+                self._queue_answered(event, now)
+            case events.QueueSilent():
+                self._poller.unanswered(event.message, now)
+            case events.JobAccepted() | events.JobRejected():
+                self._submission_answered(event, now)
+            case events.LogRead():
+                for pool in self._pools.values():
+                    pool.tracker.log_read(event, now)
+            case events.WorkerReady():
+                self._worker_ready(event, now)
+            case events.WorkerGone():
+                if found := self._find_worker(event.worker):
+                    found[0].tracker.worker_gone(found[1], now)
+            case events.WorkerExplained():
+                seen = Verdict(event.cause, event.evidence)
+                for pool in self._pools.values():
+                    worker = pool.roster.workers.get(event.worker)
+                    pool.tracker.inquests.explain(worker, event.worker, seen, now)
+            case events.DataHandedOver():
+                for pool in self._pools.values():
+                    pool.steering.handed_over(event.workers, now)
+            case events.LoadSeen():
+                self._load_seen(event)
+            case events.ClientsOpen():
+                self._default.clients = event.count
+            case events.SchedulerUp():
+                self._scheduler_up = True
+                self._tick(now)
+            case events.SchedulerDown():
+                self._scheduler_down(event, now)
+            case events.Closing():
+                self._close(event, now)
+
+    def _tick(self, now: float) -> None:
+        for pool in self._pools.values():
+            self._fail(pool.tick(self._may_submit, now))
+        if self._scheduler_up:
+            self._poller.tick(self.owes_verdicts, now)
+
+    def _fail(self, error: HPCDaskError | None) -> None:
+        self.failure = self.failure or error
+
+    def _submission_answered(
+        self, event: events.JobAccepted | events.JobRejected, now: float
+    ) -> None:
+        found = self._find_job(event.job)
+        if found is None:
+            self._poller.watch(now)  # the next query finds it, and it is cancelled
+            return
+        pool, job = found
+        if isinstance(event, events.JobAccepted):
+            pool.tracker.accepted(job, event.job_id, now)
+            if self._may_submit:
+                pool.steering.submit(now)
+        else:
+            pool.tracker.rejected(job, event, now)
+            self._fail(pool.tracker.limits.rejected_outright())
+
+    def _queue_answered(self, answer: events.QueueAnswered, now: float) -> None:
+        if not self._scheduler_up:
+            return
+        live: set[str] = set()
+        for pool in self._pools.values():
+            pool.tracker.queue_answered(answer, now)
+            self._fail(pool.hopeless(answer.asked_at))
+            live.update(pool.roster.jobs)
+        if self._poller.answered(answer, live, now):
+            for pool in self._pools.values():
+                pool.tracker.limits.room_made(now)
+
+    def _worker_ready(self, event: events.WorkerReady, now: float) -> None:
+        if self._find_worker(event.worker):
+            return
+        if event.job is None or not self._default.plan.managed:
+            pool, job = self._default, None
+        elif found := self._find_job(event.job):
+            pool, job = found
+        else:
+            # We have given its job up, so it gets no work.
+            if self._scheduler_up:
+                self._poller.cancel(event.job, now)
+            return
+        pool.tracker.worker_ready(event, job, now)
+        pool.gates.worker_joined(now)
+
+    def _load_seen(self, event: events.LoadSeen) -> None:
+        self._default.dask_tasks = event.dask_tasks
+        for pool in self._pools.values():
+            pool.steering.running_dask_tasks = event.running_dask_tasks
+            for name, memory in event.memory.items():
+                if worker := pool.roster.workers.get(name):
+                    worker.peak_memory = max(worker.peak_memory, memory)
+
+    def _scheduler_down(self, event: events.SchedulerDown, now: float) -> None:
+        self._scheduler_up = False
+        self._poller.forget_jobs()
+        self._default.dask_tasks = 0
+        verdict = Verdict(Cause.SCHEDULER_LOST, event.evidence)
+        for pool in self._pools.values():
+            pool.tracker.disband(verdict, verdict, now)
+
+    def _close(self, event: events.Closing, now: float) -> None:
+        self._closing = event
+        self._poller.forget_jobs()
+        self._work.end_all(event.error)
+        retired = Verdict(Cause.RETIRED, "the run ended")
+        owed = Verdict(Cause.UNKNOWN, "the run ended before the queue gave a reason")
+        for pool in self._pools.values():
+            pool.gates.abandon(now)
+            if pool.plan.managed:
+                pool.tracker.disband(retired, owed, now)
+                pool.steering.scaler.wanted = 0
+                pool.count(now)
+            else:
+                pool.tracker.inquests.close_all(
+                    Verdict(Cause.UNKNOWN, "its connection closed"), now
+                )
+
+    def _find_job(self, name: str) -> tuple[Pool, Job] | None:
+        for pool in self._pools.values():
+            if job := pool.roster.jobs.get(name):
+                return pool, job
+        return None
+
+    def _find_worker(self, name: str) -> tuple[Pool, Worker] | None:
+        for pool in self._pools.values():
+            if worker := pool.roster.workers.get(name):
+                return pool, worker
+        return None
