@@ -33,3 +33,5 @@ class PoolPlan:
     bigger: str | None = None
     tags: frozenset[str] = frozenset()
     resources: Mapping[str, float] = field(default_factory=dict)  # of one worker
+    # True when the fleet was cut down to fit this machine, so that gates must be cut down too.
+    rehearsal: bool = False

@@ -38,6 +38,7 @@ class RunSettings:
     adapt_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for unmanaged clusters
     client_kwargs: Mapping[str, Any] = field(default_factory=dict)
     performance_report_path: str | None = None
+    notes: tuple[str, ...] = ()  # readings that may surprise, to be logged once
 
     @property
     def default_pool(self) -> PoolSettings:

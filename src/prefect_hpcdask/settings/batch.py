@@ -1,0 +1,216 @@
+"""One job on a batch scheduler, from `cluster_kwargs` laid over the site's configuration."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from prefect_hpcdask import wording
+from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings import batch_keys, site, site_classes, units, values
+from prefect_hpcdask.settings.cluster_classes import ClusterKind, stock_class
+from prefect_hpcdask.settings.setting import (
+    Setting,
+    Settings,
+    refuse_unknown,
+    unknown_key,
+    without_nulls,
+)
+from prefect_hpcdask.settings.shape import JobShape, worker_memory
+
+_GPU_REQUEST = re.compile(
+    r"(?:--gres[= ](?:\S*,)?gpu(?::[A-Za-z][\w.-]*)?(?::(\d+))?(?![\w:])"
+    r"|(?:--gpus(?:-per-node|-per-task)?[= ]|(?<!\S)-G ?)(?:[\w.-]+:)?(\d+)"
+    r"|\b(?:n?gpus?|request_?gpus) ?= ?(\d+)"
+    r"|-gpu +\"?num=(\d+))",
+    re.IGNORECASE,
+)
+# A keyword that would undo a stronger source's `memory` or `cores`.
+_OVERRIDES = {"job_mem": "memory", "mem": "memory", "job_cpu": "cores", "ncpus": "cores"}
+
+
+def batch_shape(
+    kind: ClusterKind, given: Settings, jobqueue: Setting | None, notes: list[str]
+) -> JobShape:
+    given = _complete(kind, without_nulls(given), jobqueue, notes)
+    readers = batch_keys.readers(kind.backend)
+    kwargs = {
+        key: setting.read(readers[key]) if key in readers else setting.value
+        for key, setting in given.items()
+    }
+    kwargs = {key: value for key, value in kwargs.items() if value != ""}
+    _require(kwargs, kind.backend, given)
+    _drop_stale_overrides(kwargs, given, notes)
+    for key in ("host", "dashboard_address"):
+        if key in kwargs:
+            kwargs["scheduler_options"] = kwargs.get("scheduler_options", {}) | {
+                key: kwargs.pop(key)
+            }
+    kwargs.pop("n_workers", None)
+    shape = JobShape(kwargs, given, walltime=kwargs.setdefault("walltime", None))
+    written = given.get("walltime")
+    if written and written.source.rank and units.depends_on_scheduler(written.value):
+        reading = wording.duration(kwargs["walltime"])
+        notes.append(f"{written} is read as {reading}, as {kind.backend} reads it.")
+    shape.gpus = kwargs.get("gpus", requested_gpus(kwargs))
+    shape.workers = shape.usual_count = kwargs["processes"] = _processes(shape, notes)
+    shape.threads = kwargs["cores"] // shape.workers
+    shape.memory = worker_memory(given["memory"], kwargs["memory"], shape.workers)
+    if "worker_extra_args" in kwargs:
+        _take_worker_arguments(shape)
+    return shape
+
+
+def requested_gpus(kwargs: Mapping[str, Any]) -> int:
+    directives = kwargs.get("job_extra_directives", [])
+    if isinstance(directives, Mapping):
+        directives = [f"{key}={value}" for key, value in directives.items()]
+    for line in (*directives, kwargs.get("resource_spec", "")):
+        if match := _GPU_REQUEST.search(line):
+            return int(next(filter(None, match.groups()), 1))
+    return 0
+
+
+def _complete(
+    kind: ClusterKind, given: Settings, jobqueue: Setting | None, notes: list[str]
+) -> Settings:
+    stock = stock_class(kind.backend)
+    cluster_class = kind.custom_class or stock
+    given = _lower_case(given, cluster_class)
+    if kind.custom_class:
+        own = site_classes.keywords(cluster_class)
+        ours = {key: given[key] for key in ("launcher", "gpus") if key in given and key not in own}
+        theirs = {key: setting for key, setting in given.items() if key not in ours}
+        given = without_nulls(site_classes.through_constructor(cluster_class, theirs)) | ours
+    job_class = given["job_cls"].value if "job_cls" in given else cluster_class.job_cls
+    if not isinstance(job_class, type):
+        raise given["job_cls"].error("this must be a class. Name a cluster subclass instead.")
+    known = {*site_classes.keywords(job_class), *site_classes.keywords(stock), *batch_keys.OURS}
+    known -= {"scheduler", "loop", "asynchronous"}
+    given = {key: setting for key, setting in given.items() if key not in ("loop", "asynchronous")}
+
+    config_name = getattr(job_class, "config_name", None) or kind.backend
+    if "config_name" in given:
+        config_name = given["config_name"].read(values.name)
+    from_dask = site.dask_section(config_name)
+    from_profile = site.profile_section(jobqueue, config_name)
+    if not from_dask and not from_profile and "config_name" in given:
+        raise given["config_name"].error(f"Dask's configuration has no jobqueue.{config_name}.")
+    for key in from_dask.keys() - known:
+        # Only a warning: the file may be the administrators', and dask-jobqueue ignores the key.
+        notes.append(f"{unknown_key(key, from_dask.pop(key), known)} It is ignored.")
+    merged: Settings = {}
+    for table in (
+        from_dask or site.dask_section(kind.backend),
+        site_classes.own_defaults(job_class, stock.job_cls),
+        from_profile,
+        given,
+    ):
+        if table is from_profile or table is given:
+            refuse_unknown(table, known, _hints(kind.backend))
+        for key, setting in batch_keys.under_todays_names(table, kind.backend).items():
+            if key in known and not (key in merged and merged[key].outranks(setting)):
+                merged[key] = setting
+    return merged
+
+
+def _lower_case(given: Settings, cluster_class: Any) -> Settings:
+    exact = {*site_classes.keywords(cluster_class), *site_classes.keywords(cluster_class.job_cls)}
+    result: Settings = {}
+    for key, setting in given.items():
+        key = key if key in exact else key.lower()
+        if key in result and not setting.outranks(result[key]):
+            if result[key].outranks(setting):
+                continue
+            raise setting.error(f"it is also given as {result[key].key}. Keep one of the two.")
+        result[key] = setting
+    return result
+
+
+def _hints(backend: str) -> dict[str, str]:
+    if backend == "htcondor":
+        fix = "HTCondor has no such keyword. Use a submit command in job_extra_directives."
+        return batch_keys.HINTS | dict.fromkeys(("queue", "partition", "account", "project"), fix)
+    return batch_keys.HINTS | {"account": f"On {backend} it is called project."}
+
+
+def _require(kwargs: Mapping[str, Any], backend: str, given: Settings) -> None:
+    examples = {"cores": "4", "memory": '"16GB"'}
+    if backend == "htcondor":
+        examples["disk"] = '"1GB"'
+    if missing := [key for key in examples if key not in kwargs]:
+        strongest = max(given.values(), key=lambda setting: setting.source.rank, default=None)
+        place = f" in {strongest.source.name}" if strongest and strongest.source.rank else ""
+        raise SettingsError(
+            f"A {backend} job needs {' and '.join(missing)}. Add to cluster_kwargs{place}, say, "
+            f"{', '.join(f'{key} = {examples[key]}' for key in missing)}."
+        )
+
+
+def _drop_stale_overrides(kwargs: dict[str, Any], given: Settings, notes: list[str]) -> None:
+    for override, key in _OVERRIDES.items():
+        if override in kwargs and given[key].outranks(given[override]):
+            del kwargs[override]
+            notes.append(f"{given[override]} is not used, because {given[key]} comes first.")
+    spec = kwargs.get("resource_spec", "")
+    if "mem" in spec and given["memory"].outranks(given["resource_spec"]):
+        notes.append(
+            f"{given['resource_spec']} decides what the queue grants, whatever "
+            f"{given['memory'].key} says. Check that the two agree."
+        )
+
+
+def _processes(shape: JobShape, notes: list[str]) -> int:
+    from distributed.deploy.utils import nprocesses_nthreads
+
+    cores: int = shape.kwargs["cores"]
+    processes: int | None = shape.kwargs.get("processes")
+    if processes and processes > cores:
+        if not shape.given["cores"].outranks(shape.given["processes"]):
+            raise shape.given["processes"].error(
+                f"each worker needs a core, and cores is {cores}. Lower processes or raise cores."
+            )
+        del shape.given["processes"]  # it was meant for the weaker source's larger jobs
+        processes = None
+    if processes is None:
+        processes = min(shape.gpus, cores) or int(nprocesses_nthreads(cores)[0])
+    if idle := cores % processes:
+        notes.append(
+            f"{wording.count(idle, 'core')} of each job's {cores} will be idle, because cores is "
+            f"not a multiple of processes, {processes}."
+        )
+    return processes
+
+
+def _take_worker_arguments(shape: JobShape) -> None:
+    """Dask's `--lifetime` loses jobs, so the fleet does its work instead."""
+    setting = shape.given["worker_extra_args"]
+    kept: list[str] = []
+    remaining = iter(shape.kwargs["worker_extra_args"])
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if flag in ("--lifetime-restart", "--no-lifetime-restart"):
+            continue
+        if flag in ("--nworkers", "--nprocs", "--name"):
+            raise setting.error(f"the runner sets {flag}, and counts on it. Use processes instead.")
+        if flag not in (
+            "--lifetime",
+            "--lifetime-stagger",
+            "--resources",
+            "--nthreads",
+            "--memory-limit",
+        ):
+            kept.append(word)
+            continue
+        inner = setting.holding(value if equals else next(remaining, ""))
+        if flag == "--lifetime":
+            shape.lifetime = inner.parsed(units.duration)
+        elif flag == "--resources":
+            shape.resources = inner.read(values.amounts)
+        elif flag == "--nthreads":
+            shape.threads = inner.read(values.positive)
+        elif flag == "--memory-limit" and inner.value != "auto":
+            unlimited = inner.value == "0" or values.is_off(inner.value)
+            shape.memory = shape.memory if unlimited else inner.read(units.size)
+        if not flag.startswith("--lifetime"):
+            kept += [flag, inner.value]
+    shape.kwargs["worker_extra_args"] = kept

@@ -1,0 +1,103 @@
+"""The keywords of a batch scheduler's jobs: their old names, and how each is read."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from prefect_hpcdask.settings import units, values
+from prefect_hpcdask.settings.layers import KEYS
+from prefect_hpcdask.settings.setting import BadValue, Settings, plain_key
+
+OURS = ("launcher", "gpus", "walltime", "security")
+# One Dask scheduler serves every pool.
+WHOLE_CLUSTER = ("scheduler_options", "scheduler_cls", "security", "protocol", "name")
+_RENAMED = {
+    "extra": "worker_extra_args",
+    "env_extra": "job_script_prologue",
+    "job_extra": "job_extra_directives",
+    "header_skip": "job_directives_skip",
+}
+HINTS = {
+    **dict.fromkeys(KEYS, "It belongs at the top level, above cluster_kwargs."),
+    **dict.fromkeys(("partition", "queue_name"), "Did you mean queue?"),
+    **dict.fromkeys(("time", "timelimit", "time_limit"), "Did you mean walltime?"),
+    **dict.fromkeys(("cpus", "ncpus", "cpus_per_task", "threads"), "Did you mean cores?"),
+    **dict.fromkeys(("mem", "ram", "memory_limit"), "Did you mean memory, for the whole job?"),
+    **dict.fromkeys(("qos", "gres", "constraint", "nodes"), "Put it in job_extra_directives."),
+    "threads_per_worker": "Give cores and processes: each worker has cores / processes threads.",
+}
+
+
+def under_todays_names(settings: Settings, backend: str) -> Settings:
+    renamed = _RENAMED | ({"project": "account"} if backend in ("slurm", "pbs", "moab") else {})
+    result = dict(settings)
+    for old, new in renamed.items():
+        if old not in result:
+            continue
+        former, current = result.pop(old), result.get(new)
+        if current is None or former.outranks(current):
+            result[new] = former
+        elif current.outranks(former) or not former.value:
+            continue
+        elif not current.value:
+            result[new] = former
+        elif current.value != former.value:
+            raise former.error(f"this is the old name of {current.key}, which differs. Keep one.")
+    return result
+
+
+def readers(backend: str) -> dict[str, Callable[[Any], Any]]:
+    names = (
+        *("queue", "account", "project", "interface", "job_name", "name", "config_name"),
+        *("local_directory", "log_directory", "shared_temp_directory", "python", "protocol"),
+        *("shebang", "worker_command", "resource_spec", "job_mem", "lsf_units"),
+        "memory_per_core_property_name",
+    )
+    return {
+        **dict.fromkeys(names, values.name),
+        **dict.fromkeys(("cores", "processes", "job_cpu", "ncpus"), values.positive),
+        **dict.fromkeys(("memory", "mem", "disk"), units.size),
+        **dict.fromkeys(("nanny", "use_stdin"), values.switch),
+        **dict.fromkeys(("n_workers", "gpus"), values.count),
+        **dict.fromkeys(("submit_command_extra", "cancel_command_extra"), values.arguments),
+        "walltime": lambda value: units.walltime(value, backend),
+        "death_timeout": lambda value: round(units.duration(value)),
+        "worker_extra_args": values.arguments,
+        "launcher": values.words,
+        "job_script_prologue": values.lines,
+        "job_extra_directives": _submit_commands if backend == "htcondor" else _directives,
+        "job_directives_skip": values.names,
+        "scheduler_options": _options,
+        "security": _security,
+    }
+
+
+def _directives(value: Any) -> list[str]:
+    """Lines pasted from a job script keep their `#SBATCH`, which is added again later."""
+    result = []
+    for line in "\n".join(values.lines(value)).splitlines():
+        first, _, rest = line.strip().partition(" ")
+        pasted = first in ("#SBATCH", "#PBS", "#BSUB", "#$", "#OAR", "#MSUB")
+        if directive := (rest if pasted else line).strip():
+            result.append(directive)
+    return result
+
+
+def _submit_commands(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return {values.name(key): item for key, item in value.items() if item is not None}
+    pairs = [line.partition("=") for line in _directives(value)]
+    if not all(equals for _, equals, _ in pairs):
+        raise BadValue("HTCondor takes a table of submit commands, such as {request_gpus: 1}.")
+    return {key.strip(): item.strip() for key, _, item in pairs}
+
+
+def _options(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise BadValue("this must be a table, such as {interface: ib0}.")
+    return {plain_key(str(key)): item for key, item in value.items()}
+
+
+def _security(value: Any) -> Any:
+    from distributed import Security
+
+    return value if isinstance(value, Security) else values.switch(value)

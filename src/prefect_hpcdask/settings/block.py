@@ -1,0 +1,158 @@
+"""A profile that is kept on the Prefect server and edited in its UI."""
+
+from typing import Any, ClassVar, Literal
+
+import httpx
+from prefect.blocks.core import Block
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+from pydantic import Field
+
+from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings.layers import FORMAT_VERSION
+from prefect_hpcdask.settings.profiles import BLOCK_SLUG
+from prefect_hpcdask.settings.setting import plain_key
+
+# The form's fields that stand for a key inside one of a profile's tables.
+_PLACES = {
+    **{
+        key: ("cluster_kwargs", key)
+        for key in ("cores", "processes", "memory", "walltime", "queue", "account")
+    },
+    "job_script_prologue": ("cluster_kwargs", "job_script_prologue"),
+    "gate": ("gate", "workers"),
+    "gate_timeout": ("gate", "timeout"),
+    "on_gate_timeout": ("gate", "on_timeout"),
+}
+
+
+class HPCDaskProfile(Block):
+    """Cluster settings for HPCDaskTaskRunner. Choose them with `profile="NAME"`, or with
+    PREFECT_HPCDASK_PROFILE in a deployment. A field left empty keeps its default.
+
+    Example:
+        ```python
+        from prefect import flow
+        from prefect_hpcdask import HPCDaskTaskRunner
+
+        @flow(task_runner=HPCDaskTaskRunner(profile="BLOCK_NAME"))
+        def survey(): ...
+        ```
+    """
+
+    _block_type_name: ClassVar[str | None] = "HPCDask Profile"
+    _block_type_slug: ClassVar[str | None] = BLOCK_SLUG
+
+    cluster_class: str = Field(
+        default="local",
+        title="Cluster",
+        description="local, slurm, pbs, lsf, sge, htcondor, oar, moab, kubernetes, or the dotted "
+        "path of a cluster class.",
+    )
+    workers: int | None = Field(
+        default=None, ge=0, description="How many workers to keep. Workers, not jobs."
+    )
+    max_workers: int | None = Field(
+        default=None, ge=1, description="Let the fleet grow to this size while there is work."
+    )
+    cores: int | None = Field(default=None, ge=1, description="The cores of one job.")
+    processes: int | None = Field(
+        default=None, ge=1, description="The workers in one job. They share its cores and memory."
+    )
+    memory: str | None = Field(default=None, description="The memory of one job, such as 16GB.")
+    walltime: str | None = Field(default=None, description="The length of one job, such as 2h.")
+    queue: str | None = Field(default=None, description="The queue or partition.")
+    account: str | None = Field(default=None, description="The account that pays for the jobs.")
+    job_script_prologue: list[str] = Field(
+        default_factory=list,
+        title="Prologue",
+        description="Shell lines that run before the workers start, such as `module load python`.",
+    )
+    gate: int | None = Field(
+        default=None,
+        ge=0,
+        description="How many workers must join before a map starts. Empty waits for the "
+        "fleet's minimum, and 0 does not wait.",
+    )
+    gate_timeout: str | None = Field(
+        default=None, description="How long the gate waits. 10m if empty."
+    )
+    on_gate_timeout: Literal["proceed", "fail"] | None = Field(
+        default=None, description="What happens then. The run proceeds if empty."
+    )
+    max_memory: str | None = Field(
+        default=None,
+        description="Retry an item that ran out of memory on larger workers, up to this size.",
+    )
+    cluster_kwargs: dict[str, Any] = Field(
+        default_factory=dict,
+        title="More cluster settings",
+        description='Any other cluster_kwargs, as JSON: `{"interface": "ib0"}`. Kubernetes\' '
+        "image, namespace and resources go here.",
+    )
+    pools: dict[str, Any] = Field(
+        default_factory=dict,
+        description='Further kinds of worker, as JSON: `{"big": {"cluster_kwargs": {"memory": '
+        '"64GB"}}}`.',
+    )
+    more_settings: dict[str, Any] = Field(
+        default_factory=dict,
+        description='Any other key of a profile, as JSON: `{"batching": 50, "max_crashes": 2}`.',
+    )
+    version: int = Field(
+        default=FORMAT_VERSION,
+        title="Format version",
+        description="The version of this form. Leave it as it is.",
+    )
+
+    def as_profile(self) -> dict[str, Any]:
+        """These settings, as a profile file would hold them."""
+        return _as_profile(self.model_dump(include=set(type(self).model_fields)))
+
+
+def read_block(name: str) -> dict[str, Any] | None:
+    """None if there is no such block. Raises `ConnectionError` if the API cannot say.
+
+    `Block.load` would be a coroutine inside an async flow, and would refuse a later version's
+    fields before its version could be read.
+    """
+    try:
+        with get_client(sync_client=True) as client:
+            document = client.read_block_document_by_name(name, BLOCK_SLUG)
+    except ObjectNotFound:
+        return None
+    except (httpx.HTTPError, ValueError, RuntimeError) as error:
+        raise ConnectionError(f"the Prefect API gave {type(error).__name__}") from error
+    return _as_profile(document.data)
+
+
+def _as_profile(form: dict[str, Any]) -> dict[str, Any]:
+    form = {key: value for key, value in form.items() if value not in (None, "", [], {})}
+    form.pop("block_type_slug", None)
+    profile: dict[str, Any] = {}
+
+    def put(path: tuple[str, ...], value: Any) -> None:
+        table = profile.setdefault(path[0], {}) if len(path) > 1 else profile
+        if not isinstance(table, dict) or path[-1] in table:
+            raise SettingsError(f"The HPCDaskProfile block gives {'.'.join(path)} twice. Keep one.")
+        table[path[-1]] = value
+
+    for key, value in form.pop("cluster_kwargs", {}).items():
+        put(("cluster_kwargs", key), value)
+    for key, value in form.pop("more_settings", {}).items():
+        if isinstance(value, dict) and value:
+            for inner, item in value.items():
+                put((plain_key(key), inner), item)
+        else:
+            put((plain_key(key),), value)
+    if "address" in profile and form.get("cluster_class") == "local":
+        del form["cluster_class"]
+    places = _PLACES | {
+        "workers": ("workers", "min_workers"),
+        "max_workers": ("workers", "max_workers"),
+    }
+    if form.get("cluster_class", "").strip().lower() in ("lsf", "sge", "oar"):
+        places["account"] = ("cluster_kwargs", "project")
+    for key, value in form.items():
+        put(places.get(key, (key,)), value)
+    return profile

@@ -1,0 +1,163 @@
+"""Reads TOML and YAML into plain data, with bounds on size and depth."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+
+from prefect_hpcdask.errors import SettingsError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")  # JSON is read as YAML
+MAX_CHARACTERS = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+# tomllib needs time and memory that grow with the square of a dotted key's length.
+_ENDLESS_KEY = re.compile(
+    r"""(?:^|[{,])[ \t]*(?:\[\[?[ \t]*)?"""
+    r"""(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*)"""
+    f"{{{MAX_DEPTH}}}",
+    re.MULTILINE,
+)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() not in SUFFIXES:
+        raise SettingsError(f"{path} must be TOML or YAML, with a name that ends .toml or .yaml.")
+    if not path.is_file():
+        raise SettingsError(f"There is no settings file {path.absolute()}.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    data = (read_toml if path.suffix.lower() == ".toml" else read_yaml)(text, str(path))
+    if data is None:
+        return {}
+    if not isinstance(data, dict):
+        raise SettingsError(f"{path} must hold keys with values, such as `cluster_class: slurm`.")
+    return data
+
+
+def read_toml(text: str, source: str) -> dict[str, Any]:
+    _refuse_oversized(text, source)
+    if _ENDLESS_KEY.search(text):
+        raise _too_deep(source)
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(source) from None
+    except ValueError as error:
+        raise SettingsError(f"{source} is not valid TOML: {_quote_line(error, text)}") from None
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        tables = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for table in tables for item in table if isinstance(item, dict | list)]
+    if level:
+        raise _too_deep(source)
+    return data
+
+
+def read_yaml(text: str, source: str) -> Any:
+    _refuse_oversized(text, source)
+    try:
+        nodes = list(YAML(typ="safe", pure=True).compose_all(text))
+    except RecursionError:
+        raise _too_deep(source) from None
+    except (YAMLError, AssertionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise SettingsError(f"{source} is not valid YAML{place}: {problem}.{fix}") from None
+    builder = _Builder(source)
+    documents = [data for node in nodes if (data := builder.build(node)) is not None]
+    if len(documents) > 1:
+        raise SettingsError(f"{source} holds several YAML documents. Remove the `---` between.")
+    return documents[0] if documents else None
+
+
+def scalar(text: str) -> Any:
+    """Unquoted text is a number only if nothing is lost: 004512 and 12:00:00 stay text."""
+    if text in ("", "~", "null", "Null", "NULL"):
+        return None
+    if text in ("true", "True", "TRUE", "false", "False", "FALSE"):
+        return text.lower() == "true"
+    if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]{1,18})?", text):
+        value = float(text) if "." in text else int(text)
+        if str(value) == text:
+            return value
+    return text
+
+
+class _Builder:
+    """Counts what aliases expand to, which a YAML loader does not."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.values = 0
+
+    def build(self, node: Node, depth: int = 0) -> Any:
+        self.values += 1
+        if depth > MAX_DEPTH:
+            raise _too_deep(self.source)
+        if self.values > MAX_VALUES:
+            raise SettingsError(f"{self.source} is too large: it holds over {MAX_VALUES:,} values.")
+        kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
+        if not kind.isalpha():
+            raise self._error(node, f"the tag {node.tag} is not allowed. Quote the value.")
+        if isinstance(node, ScalarNode):
+            return node.value if node.style or self._forced_text(node) else scalar(node.value)
+        if isinstance(node, MappingNode):
+            return self._table(node, depth)
+        return [self.build(item, depth + 1) for item in node.value]
+
+    @staticmethod
+    def _forced_text(node: ScalarNode) -> bool:
+        return str(node.tag).endswith(":str")
+
+    def _table(self, node: MappingNode, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, ScalarNode):
+                raise self._error(key, "a key must be plain text. Quote a value that has braces.")
+            if key.value in own:
+                raise self._error(key, f"{key.value} is given twice. Keep one of the two.")
+            own[key.value] = self.build(value, depth + 1)
+        merged = own.pop("<<", [])
+        for table in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(table, dict):
+                raise self._error(node, "`<<` must name a table.")
+            own = table | own
+        return own
+
+    def _error(self, node: Node, problem: str) -> SettingsError:
+        return SettingsError(f"{self.source}, line {node.start_mark.line + 1}: {problem}")
+
+
+def _refuse_oversized(text: str, source: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        limit = MAX_CHARACTERS // 1024
+        raise SettingsError(f"{source} is too large for settings: the limit is {limit} KiB.")
+
+
+def _too_deep(source: str) -> SettingsError:
+    return SettingsError(f"{source} is nested too deeply: the limit is {MAX_DEPTH} levels.")
+
+
+def _quote_line(error: Exception, text: str) -> str:
+    """Name the key but not its value, which may be a secret."""
+    if match := re.search(r"at line (\d+)", str(error)):
+        line = text.split("\n")[int(match[1]) - 1]
+        if (key := re.match(r"\s*([\w.-]{1,80})\s*[=:]", line)) and "overwrite" not in str(error):
+            return f'{error}. Text, sizes and durations need plain quotes: {key[1]} = "...".'
+    return f"{error}."

@@ -1,0 +1,182 @@
+"""Every pool's plan, from the merged settings."""
+
+from dataclasses import dataclass, field, replace
+
+from prefect_hpcdask import wording
+from prefect_hpcdask.core.plan import DEFAULT_POOL, GatePlan, PoolPlan
+from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings import batch_keys, local
+from prefect_hpcdask.settings.batch import batch_shape
+from prefect_hpcdask.settings.cluster_classes import BATCH_CLASSES, ClusterKind
+from prefect_hpcdask.settings.fleet_size import FleetSize, fleet_size, gate_plan
+from prefect_hpcdask.settings.layers import ADAPT_BOUNDS, ADAPT_TUNING, Layer, PoolLayer
+from prefect_hpcdask.settings.resolved import PoolSettings
+from prefect_hpcdask.settings.setting import (
+    Setting,
+    Settings,
+    Source,
+    refuse_unknown,
+    values_of,
+    without_nulls,
+)
+from prefect_hpcdask.settings.shape import JobShape
+
+_UNBOUNDED_JOBS = 100
+_POOL_RANK = 1000  # a pool's own keyword beats what it inherits, from any source
+
+
+@dataclass
+class PoolBuilder:
+    kind: ClusterKind
+    merged: Layer
+    jobqueue: Setting | None
+    notes: list[str]
+    # For each pool, the source of each setting.
+    origins: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @property
+    def managed(self) -> bool:
+        return self.kind.backend not in ("existing", "other")
+
+    def build(self) -> dict[str, PoolSettings]:
+        if not self.managed and len(self.merged.pools) > 1:
+            raise SettingsError(
+                "pools needs a cluster whose jobs the runner submits itself: local, a batch "
+                "scheduler or Kubernetes. Remove pools, or change cluster_class."
+            )
+        claims: dict[str, str] = {}
+        for name, pool in self.merged.pools.items():
+            for tag in pool.traits["tags"].value if "tags" in pool.traits else ():
+                if claims.setdefault(tag, name) != name:
+                    raise pool.traits["tags"].error(
+                        f"the pool {claims[tag]} claims the tag {tag} too. Give it to one pool."
+                    )
+        return {name: self._pool(name, pool) for name, pool in self.merged.pools.items()}
+
+    def _pool(self, name: str, pool: PoolLayer) -> PoolSettings:
+        is_local = self.kind.backend == "local"
+        shape = self._shape(self._keywords(name, pool))
+        if "gpus" in pool.traits:
+            shape.gpus = pool.traits["gpus"].value
+        if is_local and name != DEFAULT_POOL:
+            shape.usual_count = 1
+        if self.managed:
+            refuse_unknown(pool.adapt_kwargs, (*ADAPT_BOUNDS, *ADAPT_TUNING))
+        unbounded = shape.usual_count if is_local else _UNBOUNDED_JOBS * shape.workers
+        size = fleet_size(pool, shape, unbounded, self.notes if self.managed else [])
+        if is_local:
+            local.share_memory(shape, size.most)
+        resources = {"GPU": float(max(1, shape.gpus // shape.workers))} if shape.gpus else {}
+        traits = values_of(pool.traits)
+        plan = PoolPlan(
+            name=name,
+            min_workers=size.least,
+            max_workers=size.most,
+            gate=GatePlan(size.least),
+            workers_per_job=shape.workers,
+            threads=shape.threads,
+            memory=shape.memory,
+            managed=self.managed,
+            on_demand=name != DEFAULT_POOL,
+            tags=frozenset(traits.get("tags", ())),
+            resources=resources | shape.resources | traits.get("resources", {}),
+        )
+        if not self.managed and (self.kind.backend == "existing" or size.origin is None):
+            plan = replace(plan, gate=GatePlan(0))
+            if size.origin is None:
+                plan = replace(plan, min_workers=0)
+        plan = self._with_gate(self._with_times(plan, pool, shape), pool.gate, size)
+        self._record_origins(name, pool, shape, size)
+        return PoolSettings(plan, shape.kwargs, shape.gpus)
+
+    def _keywords(self, name: str, pool: PoolLayer) -> Settings:
+        if name == DEFAULT_POOL:
+            return pool.cluster_kwargs
+        own = without_nulls(pool.cluster_kwargs)
+        if "gpus" in pool.traits and self.kind.backend in BATCH_CLASSES:
+            own["gpus"] = pool.traits["gpus"]
+        for key in batch_keys.WHOLE_CLUSTER:
+            if key in own:
+                raise own[key].error("all pools share this. Move it to the top cluster_kwargs.")
+        inherited = dict(self.merged.pools[DEFAULT_POOL].cluster_kwargs)
+        inherited.pop("n_workers", None)
+        return inherited | {
+            key: replace(item, source=Source(item.source.name, item.source.rank + _POOL_RANK))
+            for key, item in own.items()
+        }
+
+    def _shape(self, given: Settings) -> JobShape:
+        if self.kind.backend == "local":
+            return local.local_shape(given)
+        if self.kind.backend in BATCH_CLASSES:
+            return batch_shape(self.kind, given, self.jobqueue, self.notes)
+        if self.kind.backend == "kubernetes":
+            return _kubernetes_shape(given)
+        if self.kind.backend == "existing":
+            for setting in given.values():
+                raise setting.error("the cluster is already running, so this cannot apply to it.")
+        return JobShape(values_of(given), given)
+
+    def _with_times(self, plan: PoolPlan, pool: PoolLayer, shape: JobShape) -> PoolPlan:
+        walltime, margin = shape.walltime, None
+        if lifetime := shape.lifetime:
+            if lifetime.value < 1:
+                raise lifetime.error("a worker's lifetime must be a second or more.")
+            if walltime is None:
+                walltime = lifetime.value
+            elif lifetime.value < walltime:
+                margin = walltime - lifetime.value
+        if (given := pool.workers.get("drain_margin")) and given.value is not None:
+            margin = given.value
+            if walltime is not None and margin >= walltime:
+                raise given.error(
+                    f"workers would drain as soon as they start, since the walltime is "
+                    f"{wording.duration(walltime)}. Shorten drain_margin."
+                )
+        if timeout := pool.workers.get("no_workers_timeout"):
+            plan = replace(plan, no_workers_timeout=timeout.value)
+        return replace(plan, walltime=walltime, drain_margin=margin)
+
+    def _with_gate(self, plan: PoolPlan, gate: Settings, size: FleetSize) -> PoolPlan:
+        target = gate.get("workers")
+        too_high = target and isinstance(target.value, int) and target.value > size.most
+        if self.managed and target and too_high and size.origin and size.origin.outranks(target):
+            # A run with fewer workers than usual should not trip over the usual gate.
+            self.notes.append(f"{target} is lowered to {size.most}, to fit {size.origin}.")
+            gate = gate | {"workers": target.holding(size.most)}
+        bounded = self.managed or (self.kind.backend == "other" and size.origin is not None)
+        return replace(plan, gate=gate_plan(gate, plan, bounded=bounded))
+
+    def _record_origins(self, name: str, pool: PoolLayer, shape: JobShape, size: FleetSize) -> None:
+        settings = {f"cluster_kwargs.{key}": setting for key, setting in shape.given.items()}
+        settings |= {f"gate.{key}": setting for key, setting in pool.gate.items()}
+        settings |= {f"workers.{key}": setting for key, setting in pool.workers.items()}
+        settings |= pool.traits
+        if size.origin:
+            settings["workers"] = size.origin
+        if shape.lifetime:
+            settings.setdefault("workers.drain_margin", shape.lifetime)
+        self.origins[name] = {key: setting.source.name for key, setting in settings.items()}
+
+
+def _kubernetes_shape(given: Settings) -> JobShape:
+    from prefect_hpcdask.backends.kubernetes.settings import read_cluster_kwargs
+
+    kwargs = values_of(without_nulls(given))
+    kwargs.pop("n_workers", None)
+    try:
+        worker = read_cluster_kwargs(kwargs)
+    except SettingsError as error:
+        places = dict.fromkeys(setting.source.name for setting in given.values())
+        raise SettingsError(
+            f"cluster_kwargs in {' and '.join(places) or 'the settings'}: {error}"
+        ) from None
+    return JobShape(
+        dict(worker.kwargs),
+        given,
+        threads=worker.threads,
+        memory=worker.memory,
+        gpus=worker.gpus,
+        resources=dict(worker.resources),
+        usual_count=worker.replicas or 1,
+    )

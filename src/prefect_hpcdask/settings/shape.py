@@ -1,0 +1,32 @@
+"""What one job of a pool looks like, whichever back end starts it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect_hpcdask import wording
+from prefect_hpcdask.settings.setting import Setting, Settings
+
+_LEAST_WORKER_MEMORY = 20_000_000
+
+
+@dataclass
+class JobShape:
+    kwargs: dict[str, Any]
+    given: Settings  # where each keyword came from
+    workers: int = 1
+    threads: int = 1  # of one worker
+    memory: int | None = None  # of one worker
+    walltime: float | None = None
+    lifetime: Setting | None = None  # Dask's own limit on a worker, which the fleet takes over
+    gpus: int = 0
+    resources: dict[str, float] = field(default_factory=dict)
+    usual_count: int = 1  # of workers, when no setting gives one
+
+
+def worker_memory(setting: Setting, nbytes: int, workers: int = 1) -> int:
+    if (share := nbytes // workers) < _LEAST_WORKER_MEMORY:
+        raise setting.error(
+            f"that leaves {wording.size(share)} for each worker, too little to start Python. "
+            "Check the unit."
+        )
+    return share

@@ -1,0 +1,119 @@
+"""Finds every source of settings, in order of precedence."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dotenv import dotenv_values
+
+from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings import files
+from prefect_hpcdask.settings.arguments import RunnerArguments
+from prefect_hpcdask.settings.layers import ARGUMENTS, KEYS, Layer, read_layer
+from prefect_hpcdask.settings.profiles import load_profile
+from prefect_hpcdask.settings.setting import Setting, Source, closest, plain_key
+
+PREFIX = "PREFECT_HPCDASK_"
+_ENVIRONMENT_RANK, _DOTENV_RANK, _PROFILE_RANK = 80, 70, 60
+_PROJECT_FILES = (
+    ("prefect.toml", ("hpcdask",), 40),
+    ("pyproject.toml", ("tool", "prefect", "hpcdask"), 30),
+)
+_JOBQUEUE_PROFILE_RANK = 50
+
+
+@dataclass
+class Sources:
+    layers: list[Layer] = field(default_factory=list)  # the strongest first
+    # The `jobqueue` table, when the profile is a Dask configuration file.
+    jobqueue: Setting | None = None
+
+
+def gather(arguments: RunnerArguments, notes: list[str]) -> Sources:
+    above = [read_layer(arguments.given(), ARGUMENTS)]
+    above.append(_variables(os.environ, Source("the environment", _ENVIRONMENT_RANK), notes))
+    if Path(".env").is_file():
+        above.append(_variables(dotenv_values(".env"), Source(".env", _DOTENV_RANK), notes))
+    below = [_project_file(*place) for place in _PROJECT_FILES if Path(place[0]).is_file()]
+    sources = Sources(above + below)
+    named = next((layer.run["profile"] for layer in sources.layers if "profile" in layer.run), None)
+    if named:
+        data, name = load_profile(named)
+        data, sources.jobqueue = _split_dask_config(data, name, notes)
+        profile = read_layer(data, Source(name, _PROFILE_RANK))
+        if "profile" in profile.run:
+            raise profile.run["profile"].error("one profile cannot name another. Remove it.")
+        sources.layers.insert(len(above), profile)
+    return sources
+
+
+def _split_dask_config(
+    data: dict[str, Any], name: str, notes: list[str]
+) -> tuple[dict[str, Any], Setting | None]:
+    entries = Setting(data, "", Source(name, _JOBQUEUE_PROFILE_RANK)).entries()
+    if "jobqueue" not in entries:
+        return data, None
+    jobqueue = entries.pop("jobqueue")
+    ours = {entry.key: entry.value for key, entry in entries.items() if closest(key, KEYS, 0.8)}
+    if ignored := [entry.key for entry in entries.values() if entry.key not in ours]:
+        notes.append(
+            f"{', '.join(ignored)} in {name} is left to Dask, which reads it only from its own "
+            "configuration folders."
+        )
+    return ours, jobqueue
+
+
+def _project_file(name: str, table: tuple[str, ...], rank: int) -> Layer:
+    data: Any = files.read_file(Path(name))
+    for key in table:
+        data = data.get(key, {}) if isinstance(data, dict) else {}
+    if not isinstance(data, dict):
+        raise SettingsError(f"hpcdask in {name} must be a table: [{'.'.join(table)}].")
+    return read_layer(data, Source(f"[{'.'.join(table)}] of {name}", rank))
+
+
+def _variables(variables: Mapping[str, str | None], source: Source, notes: list[str]) -> Layer:
+    """PREFECT_HPCDASK_GATE__TIMEOUT is gate.timeout. A table or a list is written as JSON."""
+    data: dict[str, Any] = {}
+    for variable, text in sorted(variables.items()):
+        if not variable.upper().startswith(PREFIX) or not text or not text.strip():
+            continue
+        path = variable[len(PREFIX) :].lower().split("__")
+        if path[0] not in KEYS:
+            _unknown_variable(variable, path[0], notes)
+            continue
+        table = data
+        for key in path[:-1]:
+            table = _inner_table(table, key, variable)
+        table[path[-1]] = _variable_value(variable, text.strip())
+    return read_layer(data, Source(f"{source.name} ({PREFIX}*)", source.rank))
+
+
+def _variable_value(variable: str, text: str) -> Any:
+    return files.read_yaml(text, variable) if text[0] in "[{" else files.scalar(text)
+
+
+def _inner_table(table: dict[str, Any], key: str, variable: str) -> dict[str, Any]:
+    key = next((written for written in table if plain_key(written) == key), key)
+    inner = table.setdefault(key, {})
+    if not isinstance(inner, dict):
+        shorthand = {
+            "gate": ("workers",),
+            "batching": ("size",),
+            "workers": ("min_workers", "max_workers"),
+        }
+        if key not in shorthand:
+            raise SettingsError(f"{variable} is inside {key}, which is not a table. Unset one.")
+        inner = table[key] = dict.fromkeys(shorthand[key], inner)
+    return inner
+
+
+def _unknown_variable(variable: str, key: str, notes: list[str]) -> None:
+    parents = [known for known in KEYS if key.startswith(f"{known}_") and known != "cluster"]
+    guess = f"{parents[0]}__{key[len(parents[0]) + 1 :]}" if parents else closest(key, KEYS)
+    if guess:
+        raise SettingsError(f"{variable} is not a setting. Did you mean {PREFIX}{guess.upper()}?")
+    # Not an error: Kubernetes, for one, makes such variables from a service's name.
+    notes.append(f"{variable} is not a setting, and is ignored.")

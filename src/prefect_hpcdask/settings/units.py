@@ -1,0 +1,126 @@
+"""Sizes and durations. A spelling that could mean two things is refused, not guessed."""
+
+import datetime
+import re
+from decimal import Decimal
+from typing import Any
+
+from prefect_hpcdask import wording
+from prefect_hpcdask.settings.setting import BadValue
+from prefect_hpcdask.settings.values import is_number, is_off, number
+
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_PREFIXES = {"k": "kilo kibi", "m": "mega mebi", "g": "giga gibi", "t": "tera tebi"}
+_BYTES = {"": 1}
+for _power, (_letter, _words) in enumerate(_PREFIXES.items(), 1):
+    _decimal, _binary = _words.split()
+    _BYTES |= dict.fromkeys((_letter, _decimal), 1000**_power)
+    _BYTES |= dict.fromkeys((_letter + "i", _binary), 1024**_power)
+# Below this, a bare number is more likely a scheduler's megabytes or kilobytes than bytes.
+_SURELY_BYTES = 100_000_000
+
+_SECONDS = {
+    unit: seconds
+    for seconds, units in {
+        0.001: "ms millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for unit in units.split()
+}
+# How each scheduler's own submit command reads `90`, and the last field of `1:30`.
+_BARE_UNIT = {"slurm": "m", "lsf": "m", "oar": "h", "pbs": "s", "moab": "s", "sge": "s"}
+_TWO_FIELD_UNIT = {"slurm": "s", "pbs": "s", "moab": "s", "lsf": "m", "oar": "m"}
+_HOW_TO_WRITE_A_TIME = 'Write a duration such as "90s", "1h30m" or "01:30:00".'
+
+
+def _text(value: Any) -> str:
+    text = " ".join(str(value).lower().split())
+    if len(text) > 60:
+        raise BadValue("this is too long for a size or a duration.")
+    if re.search(r"\d,\d", text):
+        raise BadValue("a comma in a number could mean two things. Write 1.5 or 1500.")
+    return text
+
+
+def size(value: Any) -> int:
+    """Bytes. As in Dask, GB and G are powers of 1000; GiB and Gi, of 1024."""
+    text = _text(value)
+    match = re.fullmatch(rf"({_NUMBER}(?:e\+?\d\d?)?) ?([a-z]*?)(b|bytes?)?", text)
+    if not match or match[2] not in _BYTES:
+        raise BadValue('write a size such as "500MB", "4GB" or "4GiB".')
+    amount = Decimal(match[1])
+    if not (match[2] or match[3]) and amount < _SURELY_BYTES:
+        raise BadValue(f'it has no unit. Write "{text}{"GB" if amount < 500 else "MB"}", say.')
+    if (nbytes := int(amount * _BYTES[match[2]])) < 1:
+        raise BadValue("this must be more than zero.")
+    return nbytes
+
+
+def duration(value: Any) -> float:
+    """Seconds. As in Dask, a bare number is seconds."""
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if is_number(value) or re.fullmatch(_NUMBER, _text(value)):
+        if (seconds := number(value)) < 0:
+            raise BadValue("a duration cannot be negative.")
+        return seconds
+    return _spelt_duration(_text(value))
+
+
+def time_limit(value: Any) -> float | None:
+    unlimited = is_off(value) or _text(value) in ("inf", "infinite", "unlimited")
+    return None if unlimited else duration(value)
+
+
+def walltime(value: Any, backend: str) -> float:
+    """Seconds. `90` and `1:30` are read as this back end's scheduler reads them."""
+    text = _text(value)
+    if re.fullmatch(_NUMBER, text):
+        seconds = _bare_walltime(text, backend)
+    elif (match := re.fullmatch(r"(\d+):([0-5]?\d)", text)) and backend in _TWO_FIELD_UNIT:
+        seconds = (int(match[1]) * 60 + int(match[2])) * _SECONDS[_TWO_FIELD_UNIT[backend]]
+    else:
+        seconds = duration(value)
+    if seconds < 1:
+        raise BadValue(f"a walltime must be a second or more. {_HOW_TO_WRITE_A_TIME}")
+    return float(seconds)
+
+
+def depends_on_scheduler(value: Any) -> bool:
+    return bool(re.fullmatch(rf"{_NUMBER}|\d+:\d+", str(value).strip()))
+
+
+def _bare_walltime(text: str, backend: str) -> float:
+    if backend not in _BARE_UNIT:
+        raise BadValue(f'it has no unit. Write "{text}s", "{text}m" or "{text}h".')
+    amount, unit = float(text), _BARE_UNIT[backend]
+    if not amount.is_integer():
+        raise BadValue(f'it has no unit. Write "{text}h", say.')
+    if unit != "s" and amount >= 3600 and amount % 60 == 0:
+        raise BadValue(
+            f"the scheduler would read this as {wording.duration(amount * _SECONDS[unit])}, but it "
+            f"is also what YAML 1.1 makes of an unquoted {wording.duration(amount)} written with "
+            f'colons. Write "{text}s" or "{text}{unit}".'
+        )
+    return amount * _SECONDS[unit]
+
+
+def _spelt_duration(text: str) -> float:
+    clock = r"(?:(\d+)(?:-|:| ?d(?:ays?)?,? ?))?(\d+):([0-5]?\d):([0-5]?\d)"
+    days_first = r"(\d+)-(\d+)(?::([0-5]?\d))?()"  # Slurm's D-H and D-H:M
+    iso = rf"p(?=.*\d)(?:({_NUMBER})d)?(?:t(?:({_NUMBER})h)?(?:({_NUMBER})m)?(?:({_NUMBER})s)?)?"
+    for pattern in (clock, days_first, iso):
+        if match := re.fullmatch(pattern, text):
+            parts = zip(match.groups(), "dhms", strict=True)
+            return sum(float(amount or 0) * _SECONDS[unit] for amount, unit in parts)
+    if re.fullmatch(r"\d+:[0-5]?\d", text):
+        raise BadValue(f"this could be hours or minutes. {_HOW_TO_WRITE_A_TIME}")
+    term = rf"({_NUMBER}) ?([a-z]+),? ?(?:and )?"
+    terms = re.findall(term, text)
+    if not terms or re.sub(term, "", text) or any(unit not in _SECONDS for _, unit in terms):
+        raise BadValue(f"this is not a duration. {_HOW_TO_WRITE_A_TIME}")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in terms)

@@ -1,0 +1,144 @@
+"""Counts, switches, names and lists as people write them. Each reader raises `BadValue`."""
+
+import math
+import os
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from prefect_hpcdask.settings.setting import BadValue, closest
+
+_YES = ("true", "yes", "on", "1")
+_NO = ("false", "no", "off", "0")
+_LARGEST_COUNT = 10_000_000
+
+
+def is_number(value: Any) -> bool:
+    # NumPy's numbers have `__float__` too.
+    return hasattr(value, "__float__") and not isinstance(value, bool)
+
+
+def is_off(value: Any) -> bool:
+    words = ("none", "null", "off", "false", "no", "never")
+    return value is None or value is False or str(value).strip().lower() in words
+
+
+def number(value: Any) -> float:
+    written = isinstance(value, str) and re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", value.strip())
+    try:
+        if (written or is_number(value)) and math.isfinite(result := float(value)):
+            return result
+    except (OverflowError, TypeError):
+        pass
+    raise BadValue("this must be a plain number, with no unit or separator.")
+
+
+def count(value: Any, least: int = 0) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,3}([.,]\d{3})+\s*", value):
+        raise BadValue("write the number with no separator, such as 1000.")
+    result = number(value)
+    if not result.is_integer() or result < least:
+        raise BadValue(f"this must be a whole number, {least} or more.")
+    if result > _LARGEST_COUNT:
+        raise BadValue(f"this must be at most {_LARGEST_COUNT:,}.")
+    return int(result)
+
+
+def positive(value: Any) -> int:
+    return count(value, least=1)
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _YES + _NO:
+        raise BadValue("this must be true or false.")
+    return word in _YES
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word in choices:
+            return word
+        guess = f" Did you mean {match}?" if (match := closest(word, choices)) else ""
+        raise BadValue(f"this must be one of {', '.join(choices)}.{guess}")
+
+    return read
+
+
+def name(value: Any) -> str:
+    """One line of text: a queue, an account, a path."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise BadValue("this must be text. Put it in quotes.")
+    text = str(value).strip()
+    if any(unicodedata.category(letter) in ("Cc", "Cf", "Cs", "Zl", "Zp") for letter in text):
+        raise BadValue("it holds a line break or an invisible character. Retype it on one line.")
+    return text
+
+
+def listed(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        raise BadValue("this must be a list, not a table.")
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if item is not None]
+
+
+def names(value: Any) -> list[str]:
+    return [text for item in listed(value) if (text := name(item))]
+
+
+def lines(value: Any) -> list[str]:
+    """Shell code, kept as it is but for Windows line ends."""
+    items = listed(value)
+    if not all(isinstance(item, str) for item in items):
+        raise BadValue("each line must be text. Quote a line that holds a colon.")
+    if any("\0" in item for item in items):
+        raise BadValue("it holds a NUL character. Retype it.")
+    return [re.sub(r"\r\n?", "\n", item).rstrip("\n") for item in items if item.strip()]
+
+
+def split_words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BadValue(f"it cannot be split into words ({error}). Write it as a list.") from None
+
+
+def words(value: Any) -> list[str]:
+    """A list is taken word for word, and one string is split as a shell would split it."""
+    items = split_words(value) if isinstance(value, str) else listed(value)
+    return [name(str(item) if is_number(item) else item) for item in items]
+
+
+def arguments(value: Any) -> list[str]:
+    """Command-line words. dask-jobqueue joins its lists with spaces for the shell to split, so
+    its users write `["--resources GPU=1"]` and `["--resources", "'A=1 B=2'"]`."""
+    if isinstance(value, str):
+        return words(value)
+    return [
+        word
+        for item in words(value)
+        for word in (split_words(item) if item.startswith(("-", "'", '"')) else [item])
+    ]
+
+
+def amounts(value: Any) -> dict[str, float]:
+    """Dask resources, as a table or as `GPU=2,licence=1`."""
+    if not isinstance(value, Mapping):
+        pairs = [pair.split("=") for pair in name(value).replace(",", " ").split()]
+        if any(len(pair) != 2 for pair in pairs):
+            raise BadValue("write resources as names with amounts, such as GPU=1.")
+        value = {key: amount for key, amount in pairs}
+    try:
+        result = {name(key): float(amount) for key, amount in value.items()}
+    except (TypeError, ValueError, OverflowError):
+        raise BadValue("each resource needs a number, such as GPU=1.") from None
+    if not all(0 <= amount < math.inf for amount in result.values()):
+        raise BadValue("a resource's amount must be 0 or more.")
+    return result
