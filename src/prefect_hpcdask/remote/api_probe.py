@@ -8,6 +8,7 @@ from dataclasses import replace
 import httpx
 from prefect.settings import get_current_settings
 from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidHandshake
 from websockets.typing import Subprotocol
 
 from prefect_hpcdask.remote.api_access import ApiAccess
@@ -76,11 +77,14 @@ async def _probe(candidate: ApiAccess, api: ApiAccess) -> str | None:
     if fault := fault_in(Reply(response.status_code, body=response.content), api):
         return fault
     # Task runs travel over a websocket, which many proxies refuse while they pass HTTP.
-    async with connect(
-        "ws" + candidate.url.removeprefix("http") + "/events/in",
-        additional_headers=headers,
-        subprotocols=None if candidate.is_cloud else [Subprotocol("prefect")],
-        ssl=tls if candidate.url.startswith("https:") else None,
-        close_timeout=1,
-    ):
-        return None
+    try:
+        async with connect(
+            "ws" + candidate.url.removeprefix("http") + "/events/in",
+            additional_headers=headers,
+            subprotocols=None if candidate.is_cloud else [Subprotocol("prefect")],
+            ssl=tls if candidate.url.startswith("https:") else None,
+            close_timeout=1,
+        ):
+            return None
+    except InvalidHandshake as error:
+        return f"HTTP but no websocket ({error})"
