@@ -61,7 +61,6 @@ class MapTotals:
 class Map:
     started: MapStarted
     totals: MapTotals
-    counted: MapCounted | None = None
     _recent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=RATE_WINDOW))
 
     @property
@@ -69,7 +68,6 @@ class Map:
         return self.totals.done >= self.totals.items
 
     def count(self, entry: MapCounted) -> None:
-        self.counted = entry
         totals = self.totals
         totals.items, totals.states = entry.items, Counter(entry.states)
         totals.batches, totals.reruns = entry.batches, entry.reruns
@@ -100,6 +98,8 @@ class Maps:
         self.running: dict[int, Map] = {}
         self.items = 0
         self.done = 0
+        self.item_seconds = 0.0
+        self.longest_item: dict[str, float] = {}  # by pool
         self._finished: dict[int, None] = {}  # oldest first
         self._forgotten: dict[str, MapTotals] = {}
 
@@ -107,6 +107,7 @@ class Maps:
         totals = MapTotals(entry.task, entry.pool, entry.track, maps=1, items=entry.items)
         self.by_number[entry.map] = Map(entry, totals)
         self.items += entry.items
+        self.longest_item.setdefault(entry.pool, 0.0)
         self._file(self.by_number[entry.map])
 
     def count(self, entry: MapCounted) -> None:
@@ -114,7 +115,11 @@ class Maps:
             return
         self.items += entry.items - known.totals.items
         self.done += sum(entry.states.values()) - known.totals.done
+        self.item_seconds -= known.totals.item_seconds
         known.count(entry)
+        self.item_seconds += known.totals.item_seconds
+        pool = known.totals.pool
+        self.longest_item[pool] = max(self.longest_item.get(pool, 0.0), known.totals.longest)
         self._file(known)
 
     def task(self, number: int) -> str:

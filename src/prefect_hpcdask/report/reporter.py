@@ -6,64 +6,161 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from datetime import datetime, timezone
 
 from prefect.context import FlowRunContext
+from prefect.events import emit_event
+from prefect.events.worker import EventsWorker
 from prefect.logging.loggers import flow_run_logger, get_logger
 
-from prefect_hpcdask.core.ledger import Entry
+from prefect_hpcdask.core.ledger import ClusterClosed, Entry
+from prefect_hpcdask.report.events import Events
 from prefect_hpcdask.report.log_lines import LogLines
+from prefect_hpcdask.report.publisher import Publisher
 from prefect_hpcdask.report.story import Story
-from prefect_hpcdask.report.uploads import Artifact, Uploads
+from prefect_hpcdask.report.terminal import TerminalBar
+from prefect_hpcdask.report.text import one_line
+from prefect_hpcdask.report.uploads import Uploads
 
 TICK = 0.5
+LONGEST_EVENT_FLUSH = 2.0
+MARGIN = 0.2  # of the time allowed to close, kept for saying that it was not enough
 
 
 class Reporter:
+    """Build it inside the flow run's context. Outside one, it only logs."""
+
     def __init__(self, tag: str) -> None:
         context = FlowRunContext.get()
         run = context.flow_run if context else None
         self._logger = (
             flow_run_logger(run, context.flow) if context and run else get_logger("hpcdask")
         )
-        self._uploads = run and Uploads(run.id, {"tag": tag}, lambda error: None)
-        self._story = Story()
-        self._lines = LogLines(self._story, time.time())
+        self._tag = tag
+        self._started, self._clock_at_start = time.time(), time.monotonic()
         self._entries: deque[Entry] = deque()
         self._closing = threading.Event()
         self._deadline = 0.0
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._run,), daemon=True
-        )
-        self._thread.start()
+        self._troubles: set[str] = set()
+        self._story = Story()
+        self._lines = LogLines(self._story, self._started)
+        self._events = Events() if run else None
+        self._bar: TerminalBar | None = None
+        self._uploads: Uploads | None = None
+        self._publisher: Publisher | None = None
+        self._thread: threading.Thread | None = None
+        with self._guarded("start"):
+            # The copied context gives the threads the flow's settings, and ties events to the run.
+            thread = threading.Thread(
+                target=contextvars.copy_context().run,
+                args=(self._run,),
+                name="hpcdask-reporter",
+                daemon=True,
+            )
+            if run:
+                attempt = max(1, run.run_count)
+                self._uploads = Uploads(run.id, {"tag": tag}, self._upload_failed)
+                identity = {"flow_run_id": str(run.id), "attempt": attempt, "tag": tag}
+                self._publisher = Publisher(self._story, identity, self._started, self._uploads.put)
+            self._bar = TerminalBar.if_wanted()
+            thread.start()
+            self._thread = thread
 
     def record(self, entry: Entry) -> None:
-        self._entries.append(entry)
+        if self._thread and not self._closing.is_set():
+            self._entries.append(entry)
 
     def close(self, timeout: float) -> None:
-        self._deadline = time.monotonic() + timeout
-        self._closing.set()
-        self._thread.join(timeout)
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._logger.warning("Reporting failed.", exc_info=True)
+        if self._thread and not self._closing.is_set():
+            self._deadline = time.monotonic() + timeout - MARGIN
+            self._closing.set()
+            self._thread.join(max(0.0, timeout - MARGIN / 2))
 
     def _run(self) -> None:
         final = False
-        told: deque[str] = deque(maxlen=200)
         while not final:
             final = self._closing.wait(TICK)
-            while self._entries:
-                entry = self._entries.popleft()
-                with self._guarded():
-                    self._lines.add(entry, self._story.add(entry))
-            with self._guarded():
-                for level, line in self._lines.due(self._story.now, final):
-                    self._logger.log(level, line)
-                    told.append(f"    {line}")
-        if self._uploads:
-            self._uploads.put(Artifact("report", "markdown", "hpcdask-report", "", "\n".join(told)))
-            self._uploads.close(self._deadline - time.monotonic())
+            for _ in range(len(self._entries)):
+                self._take(self._entries.popleft())
+            self._tell(final)
+            self._publish(final)
+        with self._guarded("finish"):
+            self._finish()
+
+    def _now(self) -> float:
+        return max(self._story.now, time.monotonic() - self._clock_at_start)
+
+    def _take(self, entry: Entry) -> None:
+        if isinstance(entry, ClusterClosed):  # which is the last word, even after a flood
+            self._tell(everything=True)
+        with self._guarded("follow the run"):
+            left = self._story.add(entry)
+            self._lines.add(entry, left)
+            if self._events and self._publisher:
+                self._events.add(entry, left)
+                self._publisher.add(entry)
+
+    def _tell(self, everything: bool) -> None:
+        now = self._now()
+        with self._guarded("write to the log"):
+            for level, line in self._lines.due(now, everything):
+                self._logger.log(level, line)
+        with self._guarded("send events"):
+            resource = {
+                "prefect.resource.id": f"hpcdask.cluster.{self._tag}",
+                "prefect.resource.name": self._tag,
+            }
+            for event in self._events.due(now, everything) if self._events else ():
+                occurred = min(time.time(), self._started + event.at)
+                emit_event(
+                    event.name,
+                    resource,
+                    occurred=datetime.fromtimestamp(occurred, timezone.utc),
+                    payload=event.payload,
+                )
+        if self._bar:
+            with self._guarded("draw the progress bar"):
+                self._bar.show(self._story)
+
+    def _publish(self, final: bool) -> None:
+        if self._publisher:
+            with self._guarded("write the report"):
+                self._publisher.write_report(self._now(), final)
+            with self._guarded("write the run record"):
+                self._publisher.write_record(self._now(), final)
+
+    def _finish(self) -> None:
+        if self._bar:
+            self._bar.close()
+        if not self._uploads:
+            return
+        if not self._uploads.close(self._deadline - time.monotonic()):
+            self._logger.warning(
+                "The Prefect API did not take the final report, so the run page may show an "
+                "earlier one. The run itself is not affected."
+            )
+            return
+        # A cancelled run's process is killed before Prefect sends what is left at exit.
+        flush = threading.Thread(target=EventsWorker.instance().wait_until_empty, daemon=True)
+        flush.start()
+        flush.join(min(LONGEST_EVENT_FLUSH, self._deadline - time.monotonic()))
+
+    def _upload_failed(self, error: Exception) -> None:
+        self._complain("save the report", error)
+
+    @contextlib.contextmanager
+    def _guarded(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._complain(what, error)
+
+    def _complain(self, what: str, error: Exception) -> None:
+        if what not in self._troubles:
+            self._troubles.add(what)
+            with contextlib.suppress(Exception):
+                self._logger.warning(
+                    f"Reporting could not {what} ({type(error).__name__}: {one_line(str(error))}). "
+                    "The run goes on."
+                )
+                self._logger.debug("The traceback:", exc_info=error)

@@ -37,7 +37,7 @@ def gate_opened(entry: ledger.GateOpened) -> str:
     }[entry.why]
 
 
-def progress(known: Map) -> str:
+def progress(known: Map, with_time_left: bool = True) -> str:
     totals = known.totals
     line = (
         f"{one_line(totals.task, 60)}: {totals.done:,} of {count(totals.items, 'item')} "
@@ -45,7 +45,7 @@ def progress(known: Map) -> str:
     )
     if bad := states({state: n for state, n in totals.states.items() if state != "completed"}):
         line += f", {bad}"
-    if left := known.seconds_left():
+    if with_time_left and (left := known.seconds_left()):
         line += f", about {duration(max(1, round(left)))} left"
     return line
 

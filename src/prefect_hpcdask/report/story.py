@@ -30,6 +30,21 @@ class Worker:
     evidence: str = ""
     items_rerun: int = 0
 
+    def departure(self) -> dict[str, object]:
+        """As the run record and events tell it."""
+        assert self.left is not None
+        return {
+            "at": self.left,
+            "worker": self.name,
+            "pool": self.pool,
+            "job_id": self.job_id,
+            "host": self.host,
+            "lifetime": self.left - self.joined,
+            "cause": self.cause,
+            "evidence": self.evidence,
+            "items_rerun": self.items_rerun,
+        }
+
 
 @dataclass
 class Pool:
@@ -44,6 +59,7 @@ class Pool:
     lost: Counter[str] = field(default_factory=Counter)
     memory: int | None = None  # of one worker
     peak_memory: int = 0
+    items_too_long: int = 0  # for any job
     held_seconds: float = 0.0  # of the threads of workers that left
     busy_seconds: float = 0.0  # likewise
     queue_waits: Sample[float] = field(default_factory=lambda: Sample(500))
@@ -60,12 +76,21 @@ class HungryItem:
     crashed: bool = False
 
 
+@dataclass(frozen=True)
+class GateCost:
+    opened: ledger.GateOpened
+    idle_seconds: float  # of the threads that it held back
+    early_workers: int  # those that joined in the first half of the wait
+    early_wait: float  # until the last of them
+
+
 class Story:
     def __init__(self) -> None:
         self.now = 0.0
         self.pools: dict[str, Pool] = {}
         self.maps = Maps()
         self.cluster: ledger.ClusterStarted | None = None
+        self.cluster_since = 0.0
         self.closed: ledger.ClusterClosed | None = None
         self.failure: ledger.RunFailed | None = None
         self.ending: ledger.FlowEnded | None = None
@@ -80,7 +105,7 @@ class Story:
         self.lost_by_host: Counter[str] = Counter()  # to causes that a bad host could explain
         self.gates: Ends[ledger.GateOpened] = Ends(LISTED)
         self.gate_time = 0.0  # with any gate closed
-        self.idle_at_first_gate = 0.0  # worker-seconds
+        self.first_gate: GateCost | None = None
         self.crashes: Ends[tuple[str, ledger.ItemCrashed]] = Ends(LISTED // 2)
         self.hungry: dict[tuple[int, int], HungryItem] = {}
         self.problems: Ends[tuple[float, str]] = Ends(LISTED // 2)
@@ -128,12 +153,15 @@ class Story:
                 self.crashes.add((self.maps.task(entry.map), entry))
                 if hungry := self.hungry.get((entry.map, entry.index)):
                     hungry.crashed = True
+                if entry.cause is Cause.WALLTIME and (known := self.maps.by_number.get(entry.map)):
+                    self.pool(known.totals.pool).items_too_long += 1
             case ledger.ItemOutOfMemory():
                 self._exhaust_memory(entry)
             case ledger.PoolDeclared():
                 self.pool(entry.pool).declared = entry
                 self.pool(entry.pool).memory = entry.memory
             case ledger.ClusterStarted():
+                self.cluster_since = self.cluster_since if self.cluster else entry.at
                 self.cluster = entry
             case ledger.SchedulerLost():
                 self.scheduler_losses += 1
@@ -159,6 +187,16 @@ class Story:
         counted = sum(max(0.0, end - max(start, begin)) for begin, end in self._gate_spans)
         return self.gate_time + self.now - start - counted
 
+    def held_seconds(self) -> float:
+        """Threads times the time that their workers were connected."""
+        still = sum(w.threads * (self.now - w.joined) for w in self.connected.values())
+        return still + sum(pool.held_seconds for pool in self.pools.values())
+
+    def busy_seconds(self) -> float:
+        # Each source lags in its own way, and none counts too much.
+        of_departed = sum(pool.busy_seconds for pool in self.pools.values())
+        return max(of_departed, self.load.busy_seconds if self.load else 0, self.maps.item_seconds)
+
     def _note(self, problem: str) -> None:
         problem = printable(problem, 600)
         if all(problem != known for _, known in self.problems):
@@ -171,7 +209,7 @@ class Story:
         self.fleet_series.add(self.now, (wanted, pending, sum(c.connected for c in counts)))
 
     def _sample_load(self, entry: ledger.LoadSampled) -> None:
-        since = self.load.at if self.load else self.cluster.at if self.cluster else 0.0
+        since = self.load.at if self.load else self.cluster_since
         self.scheduler_cpu_seconds += entry.scheduler_cpu * max(0.0, entry.at - since)
         self.load = entry
         peaks = self.scheduler_peaks
@@ -256,11 +294,11 @@ class Story:
             return
         start = entry.at - entry.waited
         if not self.gates.seen:
-            self.idle_at_first_gate = sum(
-                entry.at - max(start, worker.joined)
-                for worker in self.connected.values()
-                if worker.pool == entry.pool
-            )
+            held = [worker for worker in self.connected.values() if worker.pool == entry.pool]
+            waits = [max(0.0, worker.joined - start) for worker in held]
+            idle = sum(w.threads * (entry.at - max(start, w.joined)) for w in held)
+            early = [wait for wait in waits if wait <= entry.waited / 2]
+            self.first_gate = GateCost(entry, idle, len(early), max(early, default=0.0))
         self.gates.add(entry)
         while self._gate_spans and self._gate_spans[-1][1] > start:
             begin, end = self._gate_spans.pop()

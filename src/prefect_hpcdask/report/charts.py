@@ -1,0 +1,156 @@
+"""The report's two pictures: the fleet and the items over time, and each worker's life."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from prefect_hpcdask.core.jobs import Cause
+from prefect_hpcdask.report.document import Picture
+from prefect_hpcdask.report.story import Story, Worker
+from prefect_hpcdask.report.svg import INK, LEFT, RIGHT, Canvas, box, cross, short_number
+from prefect_hpcdask.report.text import cause_name
+from prefect_hpcdask.wording import count, duration
+
+BLUE, GREEN, AMBER, RED = "#3b82f6", "#16a34a", "#c98304", "#ef4444"
+COLOURS: dict[Cause | None, str] = {
+    None: BLUE,
+    Cause.RETIRED: "#7d8fa9",
+    Cause.CRASH: RED,
+    Cause.MEMORY: "#c026d3",
+    Cause.WALLTIME: AMBER,
+    Cause.PREEMPTION: "#ea580c",
+    Cause.EVICTION: "#8b5cf6",
+    Cause.NODE_FAILURE: "#0d9488",
+    Cause.CANCELLED: "#ec4899",
+    Cause.SCHEDULER_LOST: "#5f9410",
+    Cause.UNKNOWN: "#a1785c",
+}
+LABELLED_ROWS = 16
+TALLEST_TIMELINE = 200
+
+
+def pictures(story: Story) -> list[Picture]:
+    drawn = []
+    if story.fleet_series.points:
+        drawn.append(Picture("Workers and items over time", fleet_chart(story)))
+    if story.timeline.seen:
+        drawn.append(Picture("Timeline of workers", timeline(story)))
+    return drawn
+
+
+def fleet_chart(story: Story) -> str:
+    canvas = Canvas(story.now)
+    top, bottom, items_top, items_bottom = 40, 150, 182, 232
+    keys = [("connected", BLUE, "box"), ("pending", AMBER, "box"), ("wanted", INK, "dashes")]
+    canvas.text(0, 13, "Workers", bold=True)
+    canvas.legend(13, keys + ([("lost", RED, "cross")] if story.loss_marks else []), LEFT + 14)
+    canvas.time_axis(top, items_bottom)
+    _draw_fleet(canvas, story, top, bottom)
+    _draw_gates(canvas, story, top, bottom)
+    losses = {canvas.x(w.left or 0) // 3 * 3 for marks in story.loss_marks.values() for w in marks}
+    if losses:
+        canvas.stroke("".join(cross(x + 1, bottom - 8) for x in sorted(losses)), RED, 2)
+    canvas.text(0, items_top - 11, "Items done", bold=True)
+    _draw_items(canvas, story, items_top, items_bottom)
+    return canvas.finish(items_bottom + 22)
+
+
+def _scale(canvas: Canvas, most: int, top: float, bottom: float) -> Callable[[int], float]:
+    most = max(most, 1)
+
+    def y(value: int) -> float:
+        return round(bottom - (bottom - top) * value / most, 1)
+
+    for value in {0, most, most // 2 if bottom - top > 60 else 0}:
+        canvas.rule(f"M{LEFT} {y(value):g}H{RIGHT}")
+        canvas.text(LEFT - 6, y(value) + 4, short_number(value), "end")
+    return y
+
+
+def _draw_fleet(canvas: Canvas, story: Story, top: float, bottom: float) -> None:
+    points = story.fleet_series.points
+    most = max(max(wanted, pending + connected) for _, (wanted, pending, connected) in points)
+    y = _scale(canvas, most, top, bottom)
+    wanted = canvas.steps([(at, y(n)) for at, (n, _, _) in points], story.now)
+    connected = canvas.steps([(at, y(n)) for at, (_, _, n) in points], story.now)
+    stacked = canvas.steps([(at, y(waiting + n)) for at, (_, waiting, n) in points], story.now)
+    to_floor = f"V{bottom}H{canvas.x(points[0][0]):g}z"
+    canvas.fill(stacked + to_floor + connected + to_floor, AMBER, 0.4)
+    canvas.fill(connected + to_floor, BLUE, 0.3)
+    canvas.stroke(wanted, INK, dashed=True)
+    canvas.stroke(connected, BLUE, 2)
+
+
+def _draw_gates(canvas: Canvas, story: Story, top: float, bottom: float) -> None:
+    gates = list(story.gates)
+    for gate in gates:
+        canvas.stroke(f"M{canvas.x(gate.at):g} {top - 4}V{bottom}", GREEN, 1.5)
+    if gates:
+        gate = max(gates, key=lambda gate: gate.waited)
+        x, what = canvas.x(gate.at), "gave up" if gate.why == "failed" else "opened"
+        canvas.stroke(f"M{x:g} {top - 16}V{top}", GREEN, 1.5)
+        label = f"gate {what} after {duration(gate.waited)}"
+        fits = x < RIGHT - 170
+        canvas.text(x + (5 if fits else -5), top - 7, label, "start" if fits else "end")
+
+
+def _draw_items(canvas: Canvas, story: Story, top: float, bottom: float) -> None:
+    y = _scale(canvas, story.maps.items, top, bottom)
+    points = [(0.0, 0), *story.done_series.points, (story.now, story.maps.done)]
+    line = "M" + "L".join(f"{canvas.x(at):g} {y(done):g}" for at, done in points)
+    canvas.fill(f"{line}V{bottom}z", GREEN, 0.25)
+    canvas.stroke(line, GREEN, 2)
+
+
+def timeline(story: Story) -> str:
+    canvas = Canvas(story.now)
+    workers, joined = story.timeline.values, story.timeline.seen
+    canvas.text(0, 13, "Each worker, by how it ended", bold=True)
+    if len(workers) < joined:
+        sampled = f"1 in {story.timeline.stride:,} of {count(joined, 'worker')} drawn"
+        canvas.text(RIGHT, 13, sampled, "end")
+    top = canvas.legend(32, _endings(story)) + 10
+    pitch = min(16.0, TALLEST_TIMELINE / len(workers))
+    height = pitch * len(workers)
+    canvas.time_axis(top, top + height)
+    bars: dict[Cause | None, list[str]] = {}
+    thickness = pitch * 0.7 if pitch > 3 else pitch
+    for row, worker in enumerate(workers):
+        start = canvas.x(worker.joined)
+        end = canvas.x(story.now if worker.left is None else worker.left)
+        y = top + pitch * row + (pitch - thickness) / 2
+        bars.setdefault(worker.cause, []).append(box(start, y, max(1.5, end - start), thickness))
+        if joined <= LABELLED_ROWS:
+            canvas.text(LEFT - 6, y + thickness / 2 + 4, _label(worker), "end")
+    for cause, paths in bars.items():
+        faint = cause in (None, Cause.RETIRED) and bool(story.loss_marks)
+        canvas.fill("".join(paths), COLOURS[cause], 0.6 if faint else 0.9)
+    if joined > LABELLED_ROWS:
+        canvas.text(LEFT - 6, top + 9, "1", "end")
+        canvas.text(LEFT - 6, top + height, short_number(joined), "end")
+    if len(workers) < joined:  # or most losses would be in rows that are not drawn
+        for cause, lost in story.loss_marks.items():
+            marks = (
+                cross(canvas.x(w.left or 0), top + height * w.rank / joined, 2.5) for w in lost
+            )
+            canvas.stroke("".join(marks), COLOURS[cause])
+    return canvas.finish(top + height + 22)
+
+
+def _endings(story: Story) -> list[tuple[str, str, str]]:
+    pools = story.pools.values()
+    tally: list[tuple[Cause | None, int]] = [
+        (None, len(story.connected)),
+        (Cause.RETIRED, sum(pool.retired for pool in pools)),
+    ]
+    lost = sum((pool.lost for pool in pools), Counter[str]())
+    tally += [(Cause(cause), number) for cause, number in lost.most_common()]
+    return [
+        (f"{number:,} {cause_name(cause.value) if cause else 'connected'}", COLOURS[cause], "box")
+        for cause, number in tally
+        if number
+    ]
+
+
+def _label(worker: Worker) -> str:
+    label = worker.job_id or f"#{worker.rank + 1}"
+    return label if len(label) <= 7 else f"…{label[-6:]}"

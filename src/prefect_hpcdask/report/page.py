@@ -1,0 +1,230 @@
+"""The report's text, from a run record: the verdict first, then what to do, then the detail."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from prefect_hpcdask.core.ledger import GateOpened
+from prefect_hpcdask.core.plan import DEFAULT_POOL
+from prefect_hpcdask.report import status
+from prefect_hpcdask.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Heading,
+    Link,
+    Paragraph,
+    Picture,
+    Table,
+)
+from prefect_hpcdask.report.text import cause_name, causes, first_few, one_line, sentence, states
+from prefect_hpcdask.wording import count, duration, size
+
+Json = dict[str, Any]
+LOSSES_LISTED = 10
+FAILURES_LISTED = 10
+GATES_LISTED = 3
+TRACKING = {"items": "per item", "batches": "per batch"}
+
+
+def page(record: Json, pictures: Sequence[Picture] = ()) -> list[Block]:
+    summary = record["summary"]
+    return [
+        Paragraph("", lead=summary["verdict"]),
+        *_needs_attention(summary),
+        *pictures,
+        *_dashboard(summary),
+        *_section("What to change", _advice(summary)),
+        *_section("Workers", _workers(summary)),
+        *_section("Items", _items(summary)),
+        *_section("Use", _use(summary)),
+        *_section("Warnings", _problems(summary)),
+        *_footer(record),
+    ]
+
+
+def _section(title: str, blocks: Iterator[Block]) -> list[Block]:
+    body = list(blocks)
+    return [Heading(title), *body] if body else []
+
+
+def _needs_attention(summary: Json) -> Iterator[Block]:
+    error, teardown = summary["error"], summary["teardown"]
+    if error and error["message"].strip() not in summary["verdict"]:
+        yield Code(f"{error['type']}: {error['message']}")
+    if teardown and teardown["owned"] and not teardown["confirmed"]:
+        line = status.teardown(True, False, teardown["remaining"])
+        if teardown["removal_command"]:
+            yield Paragraph(f"{line} To remove them:")
+            yield Code(teardown["removal_command"])
+        else:
+            yield Paragraph(line)
+
+
+def _dashboard(summary: Json) -> Iterator[Block]:
+    cluster = summary["cluster"]
+    if cluster and cluster["dashboard_link"] and not summary["teardown"]:
+        yield Link("Dask dashboard", cluster["dashboard_link"])
+        if cluster["tunnel_command"]:
+            yield Code(cluster["tunnel_command"])
+
+
+def _advice(summary: Json) -> Iterator[Block]:
+    if advice := summary["advice"]:
+        yield Bullets([Paragraph(each["why"], lead=f"{each['change']}.") for each in advice])
+
+
+def _workers(summary: Json) -> Iterator[Block]:
+    workers, teardown = summary["workers"], summary["teardown"]
+    pools = _used_pools(summary)
+    columns = ["joined", "retired", "lost"] + (["connected"] if workers["connected"] else [])
+    if len(pools) > 1:
+        rows = [(name, pool["workers"]) for name, pool in pools.items()] + [("all", workers)]
+        yield Table(
+            ["Pool", *map(str.capitalize, columns)],
+            [[one_line(name, 40), *(_churn(row, c) for c in columns)] for name, row in rows],
+        )
+    else:
+        yield Table([*map(str.capitalize, columns)], [[_churn(workers, c) for c in columns]])
+    gates = [status.gate_opened(GateOpened(**gate)) for gate in summary["gates"]]
+    facts = gates[:GATES_LISTED]
+    if len(gates) > GATES_LISTED or (summary["gate_wait"] and not gates):
+        facts.append(f"Work was held at a gate for {duration(summary['gate_wait'])} in all.")
+    if teardown and (teardown["confirmed"] or not teardown["owned"]):
+        facts.append(status.teardown(teardown["owned"], True, []))
+    if facts:
+        yield Paragraph(" ".join(facts))
+    losses, half = summary["losses"], LOSSES_LISTED // 2
+    if len(losses) > LOSSES_LISTED:
+        losses = losses[:half] + losses[-half:]
+        yield Paragraph(f"The first and the last {half} of {workers['lost']:,} losses:")
+    if losses:
+        yield Bullets([_loss(loss) for loss in sorted(losses, key=lambda loss: loss["at"])])
+
+
+def _used_pools(summary: Json) -> dict[str, Json]:
+    return {name: pool for name, pool in summary["pools"].items() if pool["workers"]["joined"]}
+
+
+def _churn(workers: Json, column: str) -> str:
+    why = f" ({causes(workers['lost_by_cause'])})" if column == "lost" and workers["lost"] else ""
+    return f"{workers[column]:,}{why}"
+
+
+def _loss(loss: Json) -> Paragraph:
+    who = f"Job {one_line(loss['job_id'], 60)}" if loss["job_id"] else "A worker"
+    return Paragraph(
+        f"{who} on {one_line(loss['host'], 60)}, up {duration(loss['lifetime'])}, "
+        f"{count(loss['items_rerun'], 'item')} rerun. {one_line(loss['evidence'], 300)}",
+        lead=f"At {duration(loss['at'])}, {cause_name(loss['cause'])}.",
+    )
+
+
+def _items(summary: Json) -> Iterator[Block]:
+    maps = summary["maps"]
+    if maps:
+        yield Table(["Task", "Items", "Batches", "Task runs", "Item time"], [*map(_map, maps)])
+    groups = [(row["task"], group) for row in maps for group in row["failures"]]
+    groups.sort(key=lambda pair: -pair[1]["count"])
+    points = [_failure(task, group) for task, group in groups[:FAILURES_LISTED]]
+    if len(groups) > FAILURES_LISTED:
+        points.append(Paragraph(f"And {count(len(groups) - FAILURES_LISTED, 'rarer failure')}."))
+    hungry = summary["out_of_memory"]
+    listed = {(item["task"], item["index"]) for item in hungry["first"]}
+    points += [
+        Paragraph(one_line(item["message"], 300), lead=f"{_item(item)} crashed.")
+        for item in summary["crashed_items"]
+        if (item["task"], item["index"]) not in listed
+    ]
+    if points:
+        yield Bullets(points)
+    if hungry["items"]:
+        cut = (
+            f" The first {len(hungry['first'])}:" if hungry["items"] > len(hungry["first"]) else ""
+        )
+        yield Paragraph(f"{count(hungry['items'], 'item')} ran out of memory.{cut}")
+        yield Table(["Item", "Too small", "Then"], [*map(_hungry, hungry["first"])])
+
+
+def _map(row: Json) -> list[str]:
+    notes = [count(row["maps"], "map")] if row["maps"] > 1 else []
+    if row["pool"] != DEFAULT_POOL:
+        notes.append(f"pool {one_line(row['pool'], 30)}")
+    task = one_line(row["task"], 40) + (f" ({', '.join(notes)})" if notes else "")
+    by_state = {state: number for state, number in row["items"].items() if state != "total"}
+    items = states({**by_state, "rerun": row["reruns"]}) or "none"
+    time = "-"
+    if times := row["item_seconds"]:
+        low, mean, high = (duration(times[name]) for name in ("shortest", "mean", "longest"))
+        time = mean if low == high else f"{mean} ({low} to {high})"
+    return [task, items, f"{row['batches']:,}", TRACKING.get(row["track"], row["track"]), time]
+
+
+def _failure(task: str, group: Json) -> Paragraph:
+    which = first_few(group["indices"], total=group["count"])
+    noun = "item" if group["count"] == 1 else "items"
+    return Paragraph(
+        f"({one_line(task, 40)}, {noun} {which}) {one_line(group['message'], 300)}",
+        lead=f"{group['count']:,} {one_line(group['exception'], 80)}",
+    )
+
+
+def _item(item: Json) -> str:
+    return f"Item {item['index']} of {one_line(item['task'], 40)}"
+
+
+def _hungry(item: Json) -> list[str]:
+    then = f"moved to {size(item['moved_to'])}" if item["moved_to"] else "ran again"
+    tried = ", ".join(map(size, item["exhausted"])) or "unknown"
+    return [_item(item), tried, "crashed" if item["crashed"] else then]
+
+
+def _use(summary: Json) -> Iterator[Block]:
+    points = []
+    pools = _used_pools(summary)
+    jobs, cores, scheduler = summary["jobs"], summary["core_seconds"], summary["scheduler"]
+    waits, memories = [], []
+    for name, pool in pools.items():
+        where = f" in {one_line(name, 40)}" if len(pools) > 1 else ""
+        if pool["median_queue_wait"] is not None:
+            usual, worst = duration(pool["median_queue_wait"]), duration(pool["longest_queue_wait"])
+            waits.append(f"median {usual}, longest {worst}{where}")
+        if pool["peak_memory"]:
+            asked = f" of {size(pool['memory'])} asked" if pool["memory"] else ""
+            memories.append(f"{size(pool['peak_memory'])}{asked}{where}")
+    if tally := states(jobs):
+        points.append(Paragraph(sentence(tally), lead="Jobs:"))
+    if waits:
+        points.append(Paragraph(f"{'; '.join(waits)}.", lead="Queue wait:"))
+    if held := cores["held"]:
+        unit, seconds = ("hours", 3600) if held >= 3600 else ("minutes", 60)
+        busy = min(held, cores["busy"])
+        text = f"{_number(busy / seconds)} busy of {_number(held / seconds)} held"
+        points.append(Paragraph(f"{text} ({busy / held:.0%}).", lead=f"Core-{unit}:"))
+    if memories:
+        points.append(Paragraph(f"{'; '.join(memories)}.", lead="Peak memory of a worker:"))
+    if scheduler["mean_cpu"] is not None:
+        text = (
+            f"{scheduler['mean_cpu']:.0%} of a core (peak {scheduler['peak_cpu']:.0%}), at most "
+            f"{size(scheduler['peak_memory'])} and {count(scheduler['peak_tasks'], 'task')}."
+        )
+        points.append(Paragraph(text, lead="Dask scheduler:"))
+    if points:
+        yield Bullets(points)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def _problems(summary: Json) -> Iterator[Block]:
+    if problems := summary["problems"]:
+        yield Bullets(
+            [Paragraph(each["message"], lead=f"At {duration(each['at'])}.") for each in problems]
+        )
+
+
+def _footer(record: Json) -> Iterator[Block]:
+    updated = datetime.fromisoformat(record["updated"]).strftime("%Y-%m-%d %H:%M:%S UTC")
+    when = "Final report" if record["final"] else "Not final: last updated"
+    yield Paragraph(f"{when} {updated}. Attempt {record['attempt']}, tag {record['tag']}.")

@@ -1,0 +1,88 @@
+"""Decides when the report, the progress and the record are worth writing again, and writes them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from prefect_hpcdask.core import ledger
+from prefect_hpcdask.report import record
+from prefect_hpcdask.report.archive import Archive
+from prefect_hpcdask.report.charts import pictures
+from prefect_hpcdask.report.document import as_markdown, escape
+from prefect_hpcdask.report.page import page
+from prefect_hpcdask.report.progress import ProgressArtifacts
+from prefect_hpcdask.report.story import Story
+from prefect_hpcdask.report.summary import summarise
+from prefect_hpcdask.report.uploads import Artifact
+
+REPORT_KEY = "hpcdask-report"
+# With nothing new but load samples, an update only shows that the run is alive.
+HEARTBEAT = 600.0
+
+
+@dataclass
+class _Pace:
+    """Often in a young run, where someone is watching, and seldom in an old one."""
+
+    shortest: float
+    longest: float
+    written: float | None = None
+    changed: bool = False
+
+    def take_turn(self, now: float, final: bool) -> bool:
+        pause = min(self.longest, max(self.shortest, now / 10)) if self.changed else HEARTBEAT
+        if not final and self.written is not None and now - self.written < pause:
+            return False
+        self.written, self.changed = now, False
+        return True
+
+
+class Publisher:
+    def __init__(
+        self,
+        story: Story,
+        identity: dict[str, Any],
+        started: float,
+        put: Callable[[Artifact], None],
+    ) -> None:
+        self._story = story
+        self._identity = {**identity, "started": _timestamp(started)}
+        self._put = put
+        self._archive = Archive()
+        self._progress = ProgressArtifacts(story)
+        self._report_pace = _Pace(5, 60)
+        self._record_pace = _Pace(30, 600)
+
+    def add(self, entry: ledger.Entry) -> None:
+        self._archive.add(entry)
+        if isinstance(entry, ledger.MapStarted):
+            self._progress.watch(entry.map)
+        if not isinstance(entry, ledger.LoadSampled):
+            self._report_pace.changed = self._record_pace.changed = True
+        if isinstance(entry, ledger.FlowEnded):  # the process may be killed during teardown
+            self._report_pace.written = None
+
+    def write_report(self, now: float, final: bool) -> None:
+        if self._report_pace.take_turn(now, final):
+            head = self._head(final)
+            verdict = escape(head["summary"]["verdict"])
+            markdown = as_markdown(page(head, pictures(self._story)))
+            self._put(Artifact("report", "markdown", REPORT_KEY, verdict, markdown))
+            for artifact in self._progress.changed():
+                self._put(artifact)
+
+    def write_record(self, now: float, final: bool) -> None:
+        if self._record_pace.take_turn(now, final):
+            stored = record.pack(self._head(final), self._archive)
+            description = f"Read it with `prefect-hpcdask report {stored['flow_run_id']} --json`."
+            self._put(Artifact("record", "result", record.KEY, description, stored))
+
+    def _head(self, final: bool) -> dict[str, Any]:
+        updated, summary = _timestamp(time.time()), summarise(self._story)
+        return {**self._identity, "updated": updated, "final": final, "summary": summary}
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds")

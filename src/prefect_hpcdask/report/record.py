@@ -1,0 +1,106 @@
+"""The run record: the ledger and its summary, kept as an artifact of the flow run."""
+
+import base64
+import gzip
+import json
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import (
+    ArtifactFilter,
+    ArtifactFilterFlowRunId,
+    ArtifactFilterKey,
+)
+from prefect.client.schemas.sorting import ArtifactSort
+from prefect.exceptions import ObjectNotFound
+
+from prefect_hpcdask.errors import HPCDaskError
+from prefect_hpcdask.report.archive import Archive
+
+VERSION = 1
+KEY = "hpcdask-record"
+LARGEST_PACKED = 2_000_000  # characters, to stay within what APIs and proxies accept
+
+
+def read_run_record(flow_run_id: UUID | str, attempt: int | None = None) -> dict[str, Any]:
+    """Return a flow run's record as plain JSON: its `version`, `summary` and `entries`.
+
+    `attempt` counts from 1, as the flow run's `run_count` does. The default is the latest.
+    """
+    try:
+        run_id = UUID(str(flow_run_id))
+    except ValueError:
+        raise HPCDaskError(
+            f"{flow_run_id!r} is not a flow run's id. Find the id at the end of the run page's "
+            "address, or with `prefect flow-run ls`."
+        ) from None
+    by_attempt = _read_stored(run_id)
+    if attempt is None:
+        attempt = max(by_attempt)
+    if attempt not in by_attempt:
+        known = ", ".join(map(str, sorted(by_attempt)))
+        raise HPCDaskError(
+            f"Flow run {run_id} has no record of attempt {attempt!r}. Attempts with one: {known}."
+        )
+    return unpack(by_attempt[attempt])
+
+
+def pack(head: dict[str, Any], archive: Archive) -> dict[str, Any]:
+    """The form that is stored. Only the entries are compressed."""
+    shrink = 1
+    while True:
+        entries, omitted = archive.entries(shrink)
+        packed = base64.b64encode(gzip.compress(entries.encode(), 4, mtime=0)).decode()
+        if len(packed) <= LARGEST_PACKED:
+            return {"version": VERSION, **head, "omitted": omitted, "entries_gzip_base64": packed}
+        shrink *= 2
+
+
+def unpack(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored.get("version") != VERSION:
+        raise HPCDaskError(
+            f"This run record has version {stored.get('version')!r}, and this prefect-hpcdask "
+            f"reads version {VERSION}. Upgrade it to read the record."
+        )
+    record = dict(stored)
+    record["entries"] = json.loads(
+        gzip.decompress(base64.b64decode(record.pop("entries_gzip_base64")))
+    )
+    return record
+
+
+def _read_stored(run_id: UUID) -> dict[int, dict[str, Any]]:
+    wanted = ArtifactFilter(
+        key=ArtifactFilterKey(any_=[KEY]), flow_run_id=ArtifactFilterFlowRunId(any_=[run_id])
+    )
+    try:
+        client = get_client(sync_client=True)
+    except ValueError as error:  # no API is set, and temporary servers are switched off
+        raise HPCDaskError(str(error)) from error
+    try:
+        with client:
+            found = client.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC)
+            by_attempt = {
+                artifact.data["attempt"]: artifact.data
+                for artifact in reversed(found)
+                if isinstance(artifact.data, dict) and "attempt" in artifact.data
+            }
+            if by_attempt:
+                return by_attempt
+            name = client.read_flow_run(run_id).name
+    except ObjectNotFound:
+        raise HPCDaskError(
+            f"The Prefect API at {client.api_url} has no flow run {run_id}. "
+            "Check the id, and that PREFECT_API_URL names the server that the flow used."
+        ) from None
+    except httpx.HTTPError as error:
+        raise HPCDaskError(
+            f"Could not read from the Prefect API at {client.api_url}: {error}. "
+            "Check PREFECT_API_URL and its credentials."
+        ) from error
+    raise HPCDaskError(
+        f"Flow run {name!r} has no run record. One is written once the flow submits a task "
+        "to HPCDaskTaskRunner. A subflow keeps its own."
+    )
