@@ -1,0 +1,1 @@
+"""Measures the runner against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,153 @@
+"""What is compared with what, and the goal for each comparison."""
+
+import math
+import shutil
+import statistics
+from dataclasses import dataclass
+
+from benchmarks.bench import Bench, Figures, Trial, TrialFailed
+from benchmarks.workloads import SCHEDULES
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One value for each repeat. With no bound, it is there for interest only."""
+
+    name: str
+    values: list[float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        median = statistics.median(self.values)
+        if self.at_least is not None:
+            return median >= self.at_least
+        return None if self.at_most is None else median <= self.at_most
+
+
+def each(runs: list[Figures], figure: str) -> list[float]:
+    return [run[figure] for run in runs]
+
+
+def per_item(runs: list[Figures], figure: str) -> list[float]:
+    return [run[figure] / run["items"] for run in runs]
+
+
+def ratios(above: list[float], below: list[float]) -> list[float]:
+    return [a / b if b else math.inf for a, b in zip(above, below, strict=True)]
+
+
+def saving(ours: list[Figures], peer: list[Figures], figure: str) -> list[float]:
+    return ratios(per_item(peer, figure), per_item(ours, figure))
+
+
+def items(bench: Bench) -> list[Goal]:
+    """A task run for each no-op item, against prefect-dask."""
+    ours, peer = bench.run(
+        Trial("ours-items", "no-op", bench.size(1_000, 20)),
+        Trial("prefect-dask", "no-op", bench.size(100, 5)),
+    )
+    return [
+        Goal("times less flow CPU", saving(ours, peer, "flow_cpu"), at_least=100),
+        Goal("times less worker CPU", saving(ours, peer, "workers_cpu"), at_least=10),
+        Goal("times less scheduler CPU", saving(ours, peer, "scheduler_cpu"), at_least=20),
+        Goal("times fewer scheduler bytes", saving(ours, peer, "scheduler_bytes"), at_least=100),
+        Goal("times the rate", saving(ours, peer, "seconds")),
+        Goal("share of task runs recorded", per_item(ours, "task_runs"), at_least=1),
+    ]
+
+
+def batches(bench: Bench) -> list[Goal]:
+    """A million no-op items in batches, against Client.map, hand-made chunks and Parsl."""
+    million, few = bench.size(1_000_000, 2_000), bench.size(2_000, 20)
+    ours, client_map, chunks, parsl = bench.run(
+        Trial("ours-batches", "no-op", million),
+        Trial("client-map", "no-op", few),
+        Trial("chunks", "no-op", million),
+        Trial("parsl", "no-op", few),
+    )
+    return [
+        Goal("times the rate of Client.map", saving(ours, client_map, "seconds"), at_least=200),
+        Goal("share of the rate of chunks", saving(ours, chunks, "seconds"), at_least=0.2),
+        Goal("times the rate of Parsl", saving(ours, parsl, "seconds")),
+        Goal("bytes of flow memory an item", per_item(ours, "flow_growth"), at_most=300),
+    ]
+
+
+def growth(bench: Bench) -> list[Goal]:
+    """What ten times the items cost."""
+    million = bench.size(1_000_000, 2_000)
+    small, large = bench.run(
+        Trial("ours-batches", "no-op", million // 10), Trial("ours-batches", "no-op", million)
+    )
+
+    def grown(figure: str) -> list[float]:
+        return ratios(each(large, figure), each(small, figure))
+
+    return [
+        Goal("times the time", grown("seconds"), at_most=11),
+        Goal("times the flow memory", grown("flow_growth"), at_most=11),
+        Goal("times the tasks held by the scheduler", grown("tasks_held"), at_most=1),
+    ]
+
+
+def schedules(bench: Bench) -> list[Goal]:
+    """A minute of items that sleep from 10 ms to 10 s, against the best possible schedule."""
+    trials = [Trial("ours-batches", name, bench.size(120, 4)) for name in SCHEDULES]
+    # Sleeping items leave the cores free, so these share the machine.
+    results = bench.run(*trials, at_once=len(trials))
+    return [
+        Goal(f"times the best time, {name}", ratios(each(runs, "seconds"), best), at_most=1.1)
+        for name, runs in zip(SCHEDULES, results, strict=True)
+        for best in [each(runs, "best_seconds")]
+    ]
+
+
+def relay(bench: Bench) -> list[Goal]:
+    """One-second items on two-minute Slurm jobs of two workers, for two walltimes."""
+    if not shutil.which("sbatch"):
+        raise TrialFailed("there is no sbatch on the PATH")
+    [runs] = bench.run(Trial("ours-slurm", "marked", bench.size(480, 6)), at_once=3)
+    busy = ratios(each(runs, "busy_seconds"), each(runs, "held_seconds"))
+    return [
+        Goal("share of the time held that workers were busy", busy, at_least=0.9),
+        Goal("items run twice, in all repeats", [sum(each(runs, "run_twice"))], at_most=0),
+        Goal("jobs", each(runs, "jobs")),
+    ]
+
+
+def chain(bench: Bench) -> list[Goal]:
+    """Two stages over 2,000 arrays of 10 MB, on two workers of 1 GB."""
+    trial = Trial("ours-batches", "chain", bench.size(2_000, 20), worker_memory="1GB")
+    [runs] = bench.run(trial, repeats=1)
+    peaks = [peak / 1e6 for peak in each(runs, "flow_peak")]
+    return [Goal("MB in the flow's process at its peak", peaks, at_most=500)]
+
+
+def fan_out(bench: Bench) -> list[Goal]:
+    """22 maps of 65 items on 200 workers, against prefect-dask."""
+    size, workers = bench.size(22 * 65, 22), bench.size(200, 8)
+    ours, peer = bench.run(
+        Trial("ours-items", "fan-out", size, workers),
+        Trial("prefect-dask", "fan-out", size, workers),
+        repeats=1,
+    )
+    return [
+        Goal("times less scheduler CPU", saving(ours, peer, "scheduler_cpu"), at_least=10),
+        Goal("times the rate", saving(ours, peer, "seconds")),
+    ]
+
+
+def recorded(bench: Bench) -> list[Goal]:
+    """20,000 tracked items on a server with default settings."""
+    [runs] = bench.run(Trial("ours-items", "no-op", bench.size(20_000, 40)), repeats=1)
+    missing = [run["items"] - run["task_runs"] for run in runs]
+    return [Goal("task runs not recorded as Completed", [sum(missing)], at_most=0)]
+
+
+SCENARIOS = {
+    scenario.__name__.replace("_", "-"): scenario
+    for scenario in (items, batches, growth, schedules, relay, chain, fan_out, recorded)
+}
+DEFAULT = [name for name in SCENARIOS if name != "recorded"]

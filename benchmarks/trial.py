@@ -1,0 +1,30 @@
+"""One trial, in this process. Writes figures.json to the working directory."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.bench import Trial
+from benchmarks.cluster import start_cluster
+from benchmarks.meter import Meter
+from benchmarks.plain_peers import PLAIN_PEERS
+
+
+def main(trial: Trial, server_pid: int) -> None:
+    meter = Meter(server_pid)
+    with ExitStack() as stack:
+        if trial.contender not in ("parsl", "ours-slurm"):
+            meter.watch(stack.enter_context(start_cluster(trial.workers, trial.worker_memory)))
+        if trial.contender in PLAIN_PEERS:
+            PLAIN_PEERS[trial.contender](trial, meter)
+        else:
+            # Only here, so that Prefect adds nothing to the plain peers' memory.
+            from benchmarks.prefect_runs import run_flow
+
+            run_flow(trial, meter)
+    Path("figures.json").write_text(json.dumps(meter.figures))
+
+
+if __name__ == "__main__":
+    main(Trial(**json.loads(sys.argv[1])), int(sys.argv[2]))

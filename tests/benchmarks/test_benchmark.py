@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.scenarios import Goal, saving
+from benchmarks.tables import describe_goal
+from benchmarks.workloads import LONGEST, SCHEDULES, SHORTEST
+from tests.support.testbeds import ROOT
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_the_command_runs_a_scenario_and_judges_its_goal():
+    run = benchmark("recorded", "--tiny")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "task runs not recorded as Completed: 0; goal at most 0: met" in run.stdout
+    heading, _, row = [line.split("|") for line in run.stdout.splitlines() if line[:1] == "|"]
+    figures = {name.strip(): cell.strip() for name, cell in zip(heading, row, strict=True)}
+    assert figures["items"] == figures["task runs"] == "40"
+    assert float(figures["Dask tasks"]) > 0 and float(figures["workers ms/item"]) > 0
+
+
+def test_an_unknown_scenario_is_refused_with_the_choices():
+    run = benchmark("milion")
+    assert run.returncode == 2 and "batches" in run.stderr
+
+
+def test_savings_compare_the_cost_of_an_item_in_runs_of_different_sizes():
+    assert saving([{"items": 1000, "cpu": 2}], [{"items": 100, "cpu": 5}], "cpu") == [25]
+
+
+def test_a_goal_is_judged_by_its_median_and_shown_with_its_spread():
+    line = describe_goal(Goal("faster", [90, 300, 95], at_least=100))
+    assert line == "- faster: 95 (90 to 300 in 3 repeats); goal at least 100: MISSED"
+    assert Goal("smaller", [1, 9, 2], at_most=2).met
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_each_schedule_holds_the_work_asked_for(name):
+    lengths = SCHEDULES[name](120)
+    assert sum(lengths) == pytest.approx(120, abs=SHORTEST)
+    assert min(lengths) >= SHORTEST and max(lengths) <= LONGEST
