@@ -1,0 +1,208 @@
+"""The back end: one DaskCluster at a time, made anew when its scheduler is lost."""
+
+import io
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+
+from ruamel.yaml import YAML
+
+from prefect_hpcdask.backends.base import Backend, Endpoint, Leftovers, RunIdentity, SubmitError
+from prefect_hpcdask.backends.kubernetes import names, pod_status, rights
+from prefect_hpcdask.backends.kubernetes.api import (
+    CLUSTERS,
+    SECRETS,
+    WORKER_GROUPS,
+    Api,
+    ApiError,
+    Object,
+)
+from prefect_hpcdask.backends.kubernetes.jobs import Jobs
+from prefect_hpcdask.backends.kubernetes.link import Link
+from prefect_hpcdask.backends.kubernetes.manifests import Manifests, owned_by
+from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
+from prefect_hpcdask.backends.kubernetes.startup import Startup
+from prefect_hpcdask.backends.kubernetes.teardown import removal_command, remove_run
+from prefect_hpcdask.core.jobs import Ended, JobStatus
+from prefect_hpcdask.errors import ClusterError, SettingsError
+from prefect_hpcdask.settings.resolved import RunSettings
+
+_REMOVAL_BEFORE_REBUILD = 20.0
+_WAIT_FOR_CAUSE = 8.0  # the kubelet reports a dead container after its connections close
+
+
+class KubernetesBackend(Backend):
+    label = "Kubernetes"
+    poll_interval = 1.0  # a query reads what the watch has already heard
+    max_rebuilds = 3
+
+    def __init__(self, settings: RunSettings, run: RunIdentity) -> None:
+        super().__init__(settings, run)
+        self._kwargs = settings.default_pool.cluster_kwargs
+        for name, pool in settings.pools.items():
+            for key in ("namespace", "context"):
+                if pool.cluster_kwargs.get(key) not in (None, self._kwargs.get(key)):
+                    raise SettingsError(
+                        f"Pool {name} has its own {key}, but a run's pools share one DaskCluster. "
+                        f"Set {key} in the run's cluster_kwargs only."
+                    )
+        self._manifests = Manifests(settings, run)
+        self._api: Api | None = None
+        self._builds = 0
+        self._jobs: Jobs | None = None
+        self._scheduler: tuple[PodWatch, str] | None = None
+        self._connections = ExitStack()
+        self._closed = threading.Event()
+        # Held while anything is created, so that `close` leaves nothing that was on its way.
+        self._creating = threading.Lock()
+
+    def describe(self, pool: str) -> str:
+        manifests = self._manifests
+        documents = [
+            manifests.cluster,
+            manifests.worker_group(pool),
+            manifests.pod(f"{self.run.tag}-1", pool),
+        ]
+        yaml, text = YAML(typ="safe"), io.StringIO()
+        yaml.default_flow_style = False
+        yaml.representer.sort_base_mapping_type_on_output = False
+        yaml.version = (1, 1)  # as kubectl reads it: "no" and "on" need quotes
+        yaml.dump_all(json.loads(json.dumps(documents)), text)  # copied, so without anchors
+        warnings = "".join(f"# {warning}\n" for warning in manifests.warnings)
+        return warnings + re.sub(r"(?m)^(\.\.\.\n)?%YAML 1\.1\n", "", text.getvalue())
+
+    def start(self, say: Callable[[str], None]) -> Endpoint:
+        api = self._connect()
+        try:
+            if self._builds:
+                self._disconnect()
+                remove_run(api, self.run.tag, time.monotonic() + _REMOVAL_BEFORE_REBUILD)
+                # A new name, so that no client or worker of the old scheduler finds this one.
+                self._manifests = Manifests(self.settings, self.run, self._builds)
+            else:
+                self._check(api, say)
+            return self._build(api, say)
+        except ApiError as error:
+            raise ClusterError(_explain_refusal(error, api)) from error
+
+    def submit(self, job: str, pool: str) -> str:
+        with self._creating:
+            if self._closed.is_set() or (jobs := self._jobs) is None:
+                raise SubmitError(
+                    "There is no Dask scheduler.", transient=not self._closed.is_set()
+                )
+            return jobs.submit(job, pool)
+
+    def query(self) -> Mapping[str, JobStatus]:
+        return jobs.query() if (jobs := self._jobs) else {}
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        if current := self._jobs:
+            current.cancel(jobs)
+
+    def job_of(self, worker_name: str) -> str | None:
+        match = re.fullmatch(rf"({re.escape(self.run.tag)}-\d+)(-\d+)?", worker_name)
+        return match[1] if match else None
+
+    def log_tail(self, job: str) -> str:
+        return jobs.log_tail(job) if (jobs := self._jobs) else ""
+
+    def explain_lost_scheduler(self) -> str:
+        if self._scheduler is None:
+            return super().explain_lost_scheduler()
+        watch, name = self._scheduler
+        deadline = time.monotonic() + _WAIT_FOR_CAUSE
+        while not isinstance(status := pod_status.read_status(watch.pods()[name]), Ended):
+            if time.monotonic() > deadline or self._closed.wait(0.1):
+                return watch.failure or f"the connection to it closed, though pod {name} still runs"
+        return status.evidence
+
+    def close(self, timeout: float) -> Leftovers:
+        self._closed.set()
+        deadline = time.monotonic() + timeout
+        namespace = self._api.namespace if self._api else self._manifests.namespace
+        command = removal_command(self.run.tag, namespace, self._kwargs.get("context"))
+        outcomes = [Leftovers(confirmed=False, removal_command=command)]
+
+        def remove() -> None:
+            with self._creating:
+                self._disconnect()
+            if self._api is None or not self._builds:
+                outcomes.append(Leftovers(confirmed=True))
+            else:
+                outcomes.append(remove_run(self._api, self.run.tag, deadline - timeout / 10))
+
+        # In a thread, because any one request may take longer than we have.
+        thread = threading.Thread(target=remove, name="hpcdask-teardown", daemon=True)
+        thread.start()
+        thread.join(timeout * 0.95)
+        return outcomes[-1]
+
+    def _connect(self) -> Api:
+        if self._api is None:
+            self._api = Api(self._manifests.namespace, self._kwargs.get("context"))
+        return self._api
+
+    def _check(self, api: Api, say: Callable[[str], None]) -> None:
+        rights.require(api, rights.ALWAYS, "to make and remove its cluster")
+        if self._manifests.secret:
+            rights.require(api, rights.TO_KEEP_CREDENTIALS, "to keep the credentials in env")
+        api.find(CLUSTERS, f"{names.TAG_LABEL}={self.run.tag}")  # fails without the CRD
+        for warning in self._manifests.warnings:
+            say(warning)
+
+    def _build(self, api: Api, say: Callable[[str], None]) -> Endpoint:
+        manifests = self._manifests
+        with self._creating:
+            if self._closed.is_set():
+                raise ClusterError("The run ended before its Dask scheduler was started.")
+            self._builds += 1
+            cluster = api.create(CLUSTERS, manifests.cluster)
+            groups = {pool: self._create_group(api, cluster, pool) for pool in self.settings.pools}
+            if manifests.secret:
+                api.create(SECRETS, owned_by(cluster, manifests.secret))
+            selector = f"{names.CLUSTER_LABEL}={manifests.name},{names.COMPONENT_LABEL}=scheduler"
+            watch = PodWatch(api, selector)
+            self._connections.callback(watch.stop)
+            jobs = Jobs(api, manifests, groups)
+            self._connections.callback(jobs.watch.stop)
+            link = Link(api)
+            self._connections.callback(link.close)
+        startup = Startup(api, manifests.name, self._kwargs, watch, link)
+        endpoint = startup.wait(say, self._closed)
+        self._jobs, self._scheduler = jobs, (watch, startup.scheduler_pod)
+        return endpoint
+
+    def _create_group(self, api: Api, cluster: Object, pool: str) -> Object:
+        # The operator would make the default group too, but at first without an owner.
+        manifest = owned_by(cluster, self._manifests.worker_group(pool))
+        try:
+            return api.create(WORKER_GROUPS, manifest)
+        except ApiError:
+            for group in api.find(WORKER_GROUPS, f"{names.CLUSTER_LABEL}={self._manifests.name}"):
+                if group["metadata"]["name"] == manifest["metadata"]["name"]:
+                    return group
+            raise
+
+    def _disconnect(self) -> None:
+        self._jobs = self._scheduler = None
+        self._connections.close()
+
+
+def _explain_refusal(error: ApiError, api: Api) -> str:
+    if error.status is None:
+        return f"Cannot reach Kubernetes: {error}. Check KUBECONFIG, context and the network."
+    if error.status == 401:
+        return f"Kubernetes at {api.server} rejected our credentials: {error}. Log in again."
+    if error.status == 404 and str(error).startswith("namespaces"):
+        return f"Kubernetes answered: {error}. Create the namespace, or correct namespace."
+    if error.status == 404:
+        return (
+            f"Kubernetes at {api.server} has no DaskCluster CRD ({error}). Install the Dask "
+            "operator, with the Helm chart dask-kubernetes-operator."
+        )
+    fix = pod_status.refusal_fix(str(error), "the number of runs at once")
+    return f"Kubernetes refused the Dask cluster: {error}. {fix}"

@@ -1,0 +1,97 @@
+"""One cluster's worker pods, as jobs that are submitted, queried and cancelled singly."""
+
+import threading
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from prefect_hpcdask.backends.base import QueueError, SubmitError
+from prefect_hpcdask.backends.kubernetes import names, pod_status
+from prefect_hpcdask.backends.kubernetes.api import PODS, Api, ApiError, Object
+from prefect_hpcdask.backends.kubernetes.manifests import Manifests, owned_by
+from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
+from prefect_hpcdask.backends.kubernetes.teardown import POD_GRACE
+from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus
+
+_KEEP_ENDED = 120.0  # a pod's log goes with it
+_JOBS_PER_REQUEST = 50
+
+
+class Jobs:
+    def __init__(self, api: Api, manifests: Manifests, groups: Mapping[str, Object]) -> None:
+        self._api = api
+        self._manifests = manifests
+        self._groups = groups
+        self._selector = f"{names.CLUSTER_LABEL}={manifests.name}"
+        self.watch = PodWatch(api, f"{self._selector},{names.JOB_LABEL}")
+        self._lock = threading.Lock()
+        self._cancelled: set[str] = set()
+        self._reported: set[str] = set()
+        self._to_delete: dict[str, float] = {}
+
+    def submit(self, job: str, pool: str) -> str:
+        manifest = owned_by(self._groups[pool], self._manifests.pod(job, pool))
+        try:
+            self.watch.expect(self._api.create(PODS, manifest))
+        except ApiError as error:
+            if error.transient:
+                with suppress(QueueError):  # the pod may exist, though we had no answer
+                    self.cancel([job])
+                raise SubmitError(f"Cannot create pod {job}: {error}", transient=True) from error
+            refusal = str(error)
+            raise SubmitError(
+                f"Kubernetes refused the pod: {refusal}. "
+                f"{pod_status.refusal_fix(refusal, 'resources')}",
+                # A conflict is another writer's update to the same quota.
+                transient=error.status == 409 or pod_status.can_pass(refusal),
+            ) from error
+        return job
+
+    def query(self) -> Mapping[str, JobStatus]:
+        if failure := self.watch.failure:
+            raise QueueError(f"Cannot watch the run's pods: {failure}")
+        statuses: dict[str, JobStatus] = {}
+        now = time.monotonic()
+        with self._lock:
+            for job, pod in self.watch.pods().items():
+                if job not in self._reported:
+                    statuses[job] = self._read(job, pod, now)
+                elif "deletionTimestamp" in pod["metadata"]:
+                    self.watch.forget(job)
+            due = [job for job, when in self._to_delete.items() if when <= now]
+        with suppress(QueueError):  # the next query tries again
+            self.cancel(due)
+        return statuses
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        listed = sorted(jobs)
+        with self._lock:
+            self._cancelled.update(listed)
+        for start in range(0, len(listed), _JOBS_PER_REQUEST):
+            some = listed[start : start + _JOBS_PER_REQUEST]
+            selector = f"{self._selector},{names.JOB_LABEL} in ({','.join(some)})"
+            try:
+                self._api.delete(PODS, selector, POD_GRACE)
+            except ApiError as error:
+                raise QueueError(f"Cannot delete pods: {error}") from error
+            with self._lock:
+                for job in some:
+                    self._to_delete.pop(job, None)
+
+    def log_tail(self, job: str) -> str:
+        if pod := self.watch.pods().get(job):
+            with suppress(ApiError):
+                if log := self._api.log(job, pod_status.container_name(pod)):
+                    return f"Its log (kubectl -n {self._api.namespace} logs {job}) ends:\n{log}"
+        return ""
+
+    def _read(self, job: str, pod: Object, now: float) -> JobStatus:
+        status = pod_status.read_status(pod)
+        if not isinstance(status, Ended):
+            return status
+        self._reported.add(job)
+        if "deletionTimestamp" not in pod["metadata"]:
+            self._to_delete[job] = now + _KEEP_ENDED
+        if status.cause is Cause.CANCELLED and job in self._cancelled:
+            return Ended(Cause.RETIRED, f"Pod {job} was no longer needed")
+        return status

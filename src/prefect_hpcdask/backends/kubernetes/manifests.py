@@ -1,0 +1,249 @@
+"""What we ask Kubernetes to create, built without I/O.
+
+Each pool is a DaskWorkerGroup of no replicas, whose pods we make from its template. The
+operator would wrap each in a Deployment, which replaces a pod unasked, and would choose by
+itself which workers to remove.
+"""
+
+import copy
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import dask.config
+
+from prefect_hpcdask.backends.base import RunIdentity
+from prefect_hpcdask.backends.kubernetes import names
+from prefect_hpcdask.backends.kubernetes.api import Object
+from prefect_hpcdask.backends.kubernetes.commands import DaskCommand, Role
+from prefect_hpcdask.backends.kubernetes.credentials import move_to_secret
+from prefect_hpcdask.backends.kubernetes.custom_spec import main_container
+from prefect_hpcdask.backends.kubernetes.settings import (
+    STOCK_IMAGE,
+    worker_command,
+    worker_resources,
+)
+from prefect_hpcdask.core.plan import DEFAULT_POOL
+from prefect_hpcdask.settings.resolved import PoolSettings, RunSettings
+
+_DASK_API = "kubernetes.dask.org/v1"
+_IDLE_TIMEOUT = 120
+_WATCHDOG = "prefect_hpcdask.backends.kubernetes.watchdog"
+_PORTS = {"tcp-comm": names.COMM_PORT, "http-dashboard": names.DASHBOARD_PORT}
+_NOT_SAFE_TO_EVICT = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+
+
+class Manifests:
+    def __init__(self, settings: RunSettings, run: RunIdentity, rebuilds: int = 0) -> None:
+        kwargs = settings.default_pool.cluster_kwargs
+        custom = copy.deepcopy(kwargs.get("custom_cluster_spec", {}))
+        metadata, spec = custom.get("metadata", {}), custom.get("spec", {})
+        wanted = kwargs.get("name") or str(metadata.get("name", ""))
+        self.name = names.cluster_name(run.tag, wanted, rebuilds)
+        self.namespace: str | None = kwargs.get("namespace") or metadata.get("namespace")
+        self.warnings: list[str] = []
+        self._labels = metadata.get("labels", {}) | {
+            names.TAG_LABEL: run.tag,
+            names.CLUSTER_LABEL: self.name,
+        }
+        self._annotations = metadata.get("annotations", {})
+        self._workers = {name: self._worker(pool) for name, pool in settings.pools.items()}
+        scheduler = self._scheduler(
+            kwargs, sum(p.plan.max_workers for p in settings.pools.values())
+        )
+        pod_specs = [part["spec"] for part in (scheduler, *self._workers.values())]
+        self.secret = move_to_secret(f"{self.name}-credentials", self._labels, pod_specs)
+        idle_timeout = kwargs.get("idle_timeout") or spec.get("idleTimeout") or _IDLE_TIMEOUT
+        identity = {
+            names.FORMAT_ANNOTATION: "1",
+            names.FLOW_RUN_ANNOTATION: run.flow_run_id,
+            names.API_URL_ANNOTATION: run.api_url,
+        }
+        annotations = self._annotations | {key: text for key, text in identity.items() if text}
+        self.cluster: Object = {
+            "apiVersion": _DASK_API,
+            "kind": "DaskCluster",
+            "metadata": {"name": self.name, "labels": self._labels, "annotations": annotations},
+            "spec": {
+                **spec,
+                "idleTimeout": math.ceil(float(idle_timeout)),
+                "scheduler": scheduler,
+                "worker": self._workers[DEFAULT_POOL],
+            },
+        }
+
+    def worker_group(self, pool: str) -> Object:
+        labels = self._labels | {names.COMPONENT_LABEL: "workergroup"}
+        return {
+            "apiVersion": _DASK_API,
+            "kind": "DaskWorkerGroup",
+            "metadata": {"name": names.group_name(self.name, pool), "labels": labels},
+            "spec": {"cluster": self.name, "worker": self._workers[pool]},
+        }
+
+    def pod(self, job: str, pool: str) -> Object:
+        template = self._workers[pool]
+        metadata = template.get("metadata", {})
+        labels = {
+            "sidecar.istio.io/inject": "false",  # as on the operator's own pods
+            **metadata.get("labels", {}),
+            **self._labels,
+            names.COMPONENT_LABEL: "worker",
+            names.GROUP_LABEL: names.group_name(self.name, pool),
+            names.JOB_LABEL: job,
+        }
+        annotations = self._annotations | metadata.get("annotations", {})
+        return {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": job, "labels": labels, "annotations": annotations},
+            "spec": {**template["spec"], "restartPolicy": "Never"},
+        }
+
+    def _scheduler(self, kwargs: Mapping[str, Any], workers: int) -> Object:
+        part, container = _template(kwargs, "scheduler")
+        command = DaskCommand.of_container("custom_cluster_spec", "scheduler", container)
+        command = command.setting("--port", str(names.COMM_PORT))
+        command = command.setting("--dashboard-address", f":{names.DASHBOARD_PORT}")
+        command = command.adding("--preload", _WATCHDOG)
+        _run(container, command.adding("--jupyter") if kwargs.get("jupyter") else command)
+        if "scheduler_resources" in kwargs:
+            container["resources"] = copy.deepcopy(kwargs["scheduler_resources"])
+        if "custom_cluster_spec" not in kwargs:
+            requests = container.setdefault("resources", {}).setdefault("requests", {})
+            for resource, quantity in _scheduler_requests(workers).items():
+                if resource not in container["resources"].get("limits", {}):
+                    requests.setdefault(resource, quantity)
+        elif not any(container.get("resources", {}).values()):
+            self.warnings.append(
+                "The scheduler in custom_cluster_spec has no resource requests, so it is the first "
+                "to be starved or evicted. Give it some there, or set scheduler_resources to "
+                f"{ {'requests': _scheduler_requests(workers)} }."
+            )
+        _merge(container, "ports", [{"name": n, "containerPort": p} for n, p in _PORTS.items()])
+        # No other probe: a busy scheduler answers late, and must not be restarted for that.
+        health = {"port": names.DASHBOARD_PORT, "path": "/health"}
+        probe = {"httpGet": health, "periodSeconds": 1, "failureThreshold": 3600}
+        container.setdefault("startupProbe", probe)
+        metadata = part.setdefault("metadata", {})
+        metadata["annotations"] = _NOT_SAFE_TO_EVICT | metadata.get("annotations", {})
+        service = part.setdefault("service", {})
+        service["type"] = kwargs.get("scheduler_service_type", service.get("type", "ClusterIP"))
+        service["selector"] = {names.CLUSTER_LABEL: self.name, names.COMPONENT_LABEL: "scheduler"}
+        given = {port.get("name"): port for port in service.get("ports", ())}
+        ports = [
+            given.get(n, {}) | {"name": n, "port": p, "targetPort": p} for n, p in _PORTS.items()
+        ]
+        _merge(service, "ports", ports)
+        if service["type"] != "ClusterIP":
+            self.warnings.append(
+                f"The scheduler's service is a {service['type']}: whoever reaches it from outside "
+                "the cluster can run code in it. ClusterIP works from outside too."
+            )
+        return part
+
+    def _worker(self, pool: PoolSettings) -> Object:
+        kwargs = pool.cluster_kwargs
+        part, container = _template(kwargs, "worker")
+        address = f"tcp://{names.scheduler_name(self.name)}:{names.COMM_PORT}"
+        _run(container, _worker_command(pool, address))
+        if resources := worker_resources(kwargs):
+            container["resources"] = resources
+        if memory := resources.get("requests", {}).get("memory"):
+            # Without a limit, an item that leaks would take the node's other pods with it.
+            resources.setdefault("limits", {}).setdefault("memory", memory)
+        _merge(part["spec"], "volumes", kwargs.get("volumes", ()))
+        _merge(container, "volumeMounts", kwargs.get("volume_mounts", ()), by="mountPath")
+        # A nanny would have set these.
+        tuning = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+        given = container.get("env", ())
+        container["env"] = [{"name": name, "value": str(value)} for name, value in tuning.items()]
+        pod_name = {"fieldRef": {"fieldPath": "metadata.name"}}
+        ours = [
+            {"name": "DASK_WORKER_NAME", "valueFrom": pod_name},
+            {"name": "DASK_SCHEDULER_ADDRESS", "value": address},
+        ]
+        _merge(container, "env", [*given, *ours])
+        return {**part, "replicas": 0}
+
+
+def owned_by(owner: Object, manifest: Object) -> Object:
+    """Kubernetes removes what is owned when its owner goes, with or without the operator."""
+    reference = {
+        "apiVersion": owner["apiVersion"],
+        "kind": owner["kind"],
+        "name": owner["metadata"]["name"],
+        "uid": owner["metadata"]["uid"],
+        "controller": True,  # or `kubectl drain` would refuse the pod
+    }
+    return {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [reference]}}
+
+
+def _template(kwargs: Mapping[str, Any], role: Role) -> tuple[Object, Object]:
+    """The role's part of the DaskCluster and its container, with the settings that both share."""
+    part: Object = {"spec": {"containers": [{"name": role}]}}
+    if "custom_cluster_spec" in kwargs:
+        part = copy.deepcopy(kwargs["custom_cluster_spec"]["spec"][role])
+    pod = part["spec"]
+    container = main_container(pod, role)
+    container["image"] = kwargs.get("image") or container.get("image", STOCK_IMAGE)
+    if "image_pull_policy" in kwargs:
+        container["imagePullPolicy"] = kwargs["image_pull_policy"]
+    if "service_account" in kwargs:
+        pod["serviceAccountName"] = kwargs["service_account"]
+    if "node_selector" in kwargs:
+        pod["nodeSelector"] = pod.get("nodeSelector", {}) | kwargs["node_selector"]
+    if "tolerations" in kwargs:
+        pod["tolerations"] = [*pod.get("tolerations", ()), *kwargs["tolerations"]]
+    _merge(pod, "imagePullSecrets", [{"name": n} for n in kwargs.get("image_pull_secrets", ())])
+    _merge(container, "env", kwargs.get("env", ()))
+    pod.setdefault("terminationGracePeriodSeconds", 10)
+    # A service named dask-... or prefect-... would otherwise turn into settings.
+    pod.setdefault("enableServiceLinks", False)
+    # Dask is then not process 1, which the kernel shields from signals.
+    pod.setdefault("shareProcessNamespace", not pod.get("hostPID"))
+    return part, container
+
+
+def _worker_command(pool: PoolSettings, address: str) -> DaskCommand:
+    given, plan = worker_command(pool.cluster_kwargs), pool.plan
+    # A user's spec may name the scheduler of the cluster that it was written for.
+    options = (re.sub(r"^tcp://.*-scheduler\b.*", address, word) for word in given.options)
+    command = DaskCommand(given.program, tuple(options))
+    command = command.setting("--name", "$(DASK_WORKER_NAME)")
+    command = command.setting("--nthreads", str(plan.threads))
+    if plan.resources:
+        offered = ",".join(f"{name}={number}" for name, number in plan.resources.items())
+        command = command.setting("--resources", offered)
+    for flag, value in (("--memory-limit", plan.memory), ("--death-timeout", 120)):
+        if value and command.value(flag) is None:
+            command = command.adding(flag, str(value))
+    # A worker whose image lacks this package then fails at once, and its log says why.
+    command = command.adding("--preload", "prefect_hpcdask")
+    # Under a nanny, Kubernetes would never see a worker killed for memory.
+    for switch in ("dashboard",) if command.is_cuda else ("dashboard", "nanny"):
+        if not {f"--{switch}", f"--no-{switch}"} & set(command.options):
+            command = command.adding(f"--no-{switch}")
+    return command
+
+
+def _scheduler_requests(workers: int) -> dict[str, str]:
+    # The scheduler has one busy thread, so more than a core and a bit is of no use to it.
+    return {"cpu": f"{min(250 + 10 * workers, 1500)}m", "memory": f"{512 + 8 * workers}Mi"}
+
+
+def _run(container: Object, command: DaskCommand) -> None:
+    # `args` keeps the image's entry point, which may activate an environment.
+    container.pop("args", None)
+    container["command" if "command" in container else "args"] = command.words
+
+
+def _merge(parent: Object, key: str, items: Iterable[Object], by: str = "name") -> None:
+    """Add items to a list of named things, in place of those of the same name."""
+    listed = [*parent.get(key, ()), *copy.deepcopy(list(items))]
+    if listed:
+        parent[key] = list({item.get(by, id(item)): item for item in listed}.values())

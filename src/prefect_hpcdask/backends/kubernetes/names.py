@@ -1,0 +1,41 @@
+"""The names and labels of a run's resources."""
+
+import hashlib
+import re
+
+TAG_LABEL = "prefect-hpcdask/tag"
+JOB_LABEL = "prefect-hpcdask/job"
+FLOW_RUN_ANNOTATION = "prefect-hpcdask/flow-run-id"
+API_URL_ANNOTATION = "prefect-hpcdask/api-url"
+FORMAT_ANNOTATION = "prefect-hpcdask/format"
+
+# The operator's own.
+CLUSTER_LABEL = "dask.org/cluster-name"
+COMPONENT_LABEL = "dask.org/component"
+GROUP_LABEL = "dask.org/workergroup-name"
+
+COMM_PORT = 8786
+DASHBOARD_PORT = 8787
+
+
+def cluster_name(tag: str, wanted: str = "", rebuilds: int = 0) -> str:
+    """At most 40 characters, which leaves a label's 63 enough room for a pool's name."""
+    # KubeCluster's {user} and {uuid} make a name unique, and the tag already does.
+    prefix = _slug(re.sub(r"\{\w*\}", "", wanted), 18).lstrip("-0123456789")
+    return "-".join(filter(None, (prefix, tag, f"r{rebuilds}" if rebuilds else "")))
+
+
+def scheduler_name(cluster: str) -> str:
+    """What the operator calls the scheduler's Deployment and Service."""
+    return f"{cluster}-scheduler"
+
+
+def group_name(cluster: str, pool: str) -> str:
+    if not pool or _slug(pool, 22) != pool:
+        digest = hashlib.sha256(pool.encode(errors="replace")).hexdigest()[:6]
+        pool = f"{_slug(pool, 15)}-{digest}".lstrip("-")
+    return f"{cluster}-{pool}"
+
+
+def _slug(text: str, length: int) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:length].rstrip("-")

@@ -1,0 +1,139 @@
+"""Reads what Kubernetes says of a pod as a job's status, and its refusals as advice."""
+
+import re
+import signal
+from contextlib import suppress
+
+from prefect_hpcdask.backends.kubernetes import names
+from prefect_hpcdask.backends.kubernetes.api import Object
+from prefect_hpcdask.backends.kubernetes.custom_spec import main_container
+from prefect_hpcdask.backends.kubernetes.quantities import amount
+from prefect_hpcdask.core.jobs import Cause, Ended, Pending, Running
+
+_DISRUPTIONS = {
+    "PreemptionByScheduler": (Cause.PREEMPTION, "was preempted"),
+    "DeletionByTaintManager": (Cause.NODE_FAILURE, "lost its node"),
+    "DeletionByPodGC": (Cause.NODE_FAILURE, "lost its node"),
+    "NodeLost": (Cause.NODE_FAILURE, "lost its node"),
+    "DeadlineExceeded": (Cause.WALLTIME, "reached its deadline"),
+}
+_CHECK_IMAGE = "Check image, and image_pull_secrets if the registry is private."
+_FIXES = {
+    "ImagePullBackOff": _CHECK_IMAGE,
+    "ErrImagePull": _CHECK_IMAGE,
+    "InvalidImageName": "Correct image.",
+    "ErrImageNeverPull": "Load the image on every node, or change image_pull_policy.",
+    "CreateContainerConfigError": "Check env, and the Secrets and ConfigMaps that it names.",
+    "CreateContainerError": "Check the container's command and volume_mounts.",
+}
+# The kubelet retries by itself, and these pass without anyone's help.
+_PASSING = re.compile(
+    r"QPS exceeded|too ?many ?requests|timeout|timed out|deadline exceeded|connection reset"
+    r"|unexpected EOF|Service Unavailable|Bad Gateway",
+    re.IGNORECASE,
+)
+
+
+def container_name(pod: Object) -> str:
+    is_scheduler = pod["metadata"]["labels"].get(names.COMPONENT_LABEL) == "scheduler"
+    return str(main_container(pod["spec"], "scheduler" if is_scheduler else "worker")["name"])
+
+
+def container_status(pod: Object) -> Object:
+    statuses = pod.get("status", {}).get("containerStatuses", ())
+    return next((each for each in statuses if each["name"] == container_name(pod)), {})
+
+
+def condition(resource: Object, kind: str) -> Object:
+    conditions = resource.get("status", {}).get("conditions", ())
+    return next((each for each in conditions if each["type"] == kind), {})
+
+
+def read_status(pod: Object) -> Pending | Running | Ended:
+    if ended := _ending(pod):
+        return ended
+    if "running" in container_status(pod).get("state", {}):
+        return Running(host=pod["spec"].get("nodeName", ""))
+    return _waiting(pod)
+
+
+def can_pass(refusal: str) -> bool:
+    """Whether a pod that was refused may be accepted once others have ended."""
+    quota = re.search(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)", refusal)
+    if not quota:
+        return "status unknown for quota" in refusal or 'serviceaccount "default"' in refusal
+    with suppress(ValueError, KeyError):
+        asked, limits = (dict(p.split("=") for p in part.split(",")) for part in quota.groups())
+        return all(amount(asked[name]) <= amount(limit) for name, limit in limits.items())
+    return True
+
+
+def refusal_fix(refusal: str, setting: str) -> str:
+    if "exceeded quota" in refusal:
+        return f"Lower {setting}, or have the namespace's ResourceQuota raised."
+    if "must specify" in refusal or "usage per" in refusal:
+        return f"Set {setting} to what the namespace's ResourceQuota or LimitRange demands."
+    if "serviceaccount" in refusal and "not found" in refusal:
+        return "Check service_account."
+    if "PodSecurity" in refusal:
+        return "Give the pods a securityContext in custom_cluster_spec."
+    return "Check cluster_kwargs; `prefect-hpcdask describe` shows the manifests."
+
+
+def _ending(pod: Object) -> Ended | None:
+    status, container = pod.get("status", {}), container_status(pod)
+    name = f"Pod {pod['metadata']['name']}"
+    # Only the scheduler's container is ever restarted, and it has then lost all that it knew.
+    states = (container.get("lastState", {}), container.get("state", {}))
+    exited = next((state["terminated"] for state in states if "terminated" in state), None)
+    deleted = "deletionTimestamp" in pod["metadata"]
+    if not (exited or deleted or status.get("phase") in ("Failed", "Succeeded")):
+        return None
+    if exited and exited.get("reason") == "OOMKilled":
+        spec = next(c for c in pod["spec"]["containers"] if c["name"] == container["name"])
+        limit = spec.get("resources", {}).get("limits", {}).get("memory")
+        where = f"at its limit of {limit}" if limit else "when its node ran out"
+        return Ended(Cause.MEMORY, f"{name} was killed for memory {where} (OOMKilled)")
+    disruption = condition(pod, "DisruptionTarget")
+    if status.get("reason") or disruption.get("status") == "True":
+        source = status if status.get("reason") else disruption
+        # The kubelet's other reasons, such as OutOfcpu or a node's shutdown, are evictions too.
+        cause, verb = _DISRUPTIONS.get(source.get("reason", ""), (Cause.EVICTION, "was evicted"))
+        return Ended(cause, f"{name} {verb} ({_quote(source)})")
+    if deleted:
+        return Ended(Cause.CANCELLED, f"{name} was deleted")
+    if exited:
+        cause = Cause.CRASH if exited["exitCode"] else Cause.UNKNOWN
+        return Ended(cause, f"{name} {_exit(exited)}")
+    for each in status.get("initContainerStatuses", ()):
+        if (failed := each["state"].get("terminated")) and failed["exitCode"]:
+            return Ended(Cause.CRASH, f"{name}'s init container {each['name']} {_exit(failed)}")
+    return Ended(Cause.UNKNOWN, f"{name} is {status.get('phase')}")
+
+
+def _exit(exited: Object) -> str:
+    code = exited["exitCode"]
+    if exited.get("message"):
+        return f"exited with status {code} ({_quote(exited)})"
+    with suppress(ValueError):
+        return f"exited with status {code} ({signal.Signals(code - 128).name})"
+    return f"exited with status {code}"
+
+
+def _waiting(pod: Object) -> Pending:
+    placement = condition(pod, "PodScheduled")
+    if placement.get("status") == "False":
+        # Never hopeless: an autoscaler may add a node that fits.
+        return Pending(_quote(placement).partition(" preemption:")[0])
+    status = pod.get("status", {})
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    waits = [each["state"]["waiting"] for each in containers if "waiting" in each["state"]]
+    for wait in waits:
+        if wait.get("reason") in _FIXES and not _PASSING.search(wait.get("message", "")):
+            return Pending(_quote(wait), hopeless=_FIXES[wait["reason"]])
+    return Pending(_quote(waits[0]) if waits else "Pending")
+
+
+def _quote(source: Object) -> str:
+    parts = (source.get("reason"), " ".join(source.get("message", "").split()))
+    return ": ".join(filter(None, parts)).rstrip(".")

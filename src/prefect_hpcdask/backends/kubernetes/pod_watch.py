@@ -1,0 +1,67 @@
+"""Follows a cluster's pods. An evicted pod is soon deleted, so polling would miss the cause."""
+
+import threading
+
+from prefect_hpcdask.backends.kubernetes.api import PODS, Api, ApiError, Object
+
+
+class PodWatch:
+    """Holds each pod as last seen, and a deleted one until it is forgotten."""
+
+    def __init__(self, api: Api, selector: str) -> None:
+        self._api = api
+        self._selector = selector
+        self._lock = threading.Lock()
+        self._pods: dict[str, Object] = {}
+        self._stopped = threading.Event()
+        self.failure: str | None = None  # while set, what we hold may be out of date
+        self._version = self._list()
+        threading.Thread(target=self._follow, name="hpcdask-pod-watch", daemon=True).start()
+
+    def pods(self) -> dict[str, Object]:
+        with self._lock:
+            return dict(self._pods)
+
+    def expect(self, pod: Object) -> None:
+        """Hold a pod that was just created, of which the watch may not have heard yet."""
+        with self._lock:
+            self._pods.setdefault(pod["metadata"]["name"], pod)
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            self._pods.pop(name, None)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _list(self) -> str:
+        known = self.pods()
+        listing = self._api.listing(PODS, self._selector, self._api.namespace)
+        for pod in listing["items"]:
+            known.pop(pod["metadata"]["name"], None)
+            self._keep(pod)
+        for pod in known.values():
+            self._keep(pod, deleted=True)
+        return str(listing["metadata"]["resourceVersion"])
+
+    def _follow(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                if self.failure:
+                    self._version, self.failure = self._list(), None
+                for change, pod in self._api.watch(PODS, self._selector, self._version):
+                    if self._stopped.is_set():
+                        return
+                    self._version = pod["metadata"]["resourceVersion"]
+                    if change != "BOOKMARK":
+                        self._keep(pod, deleted=change == "DELETED")
+            except Exception as error:  # if this thread ended, queries would never change again
+                self.failure = str(error) if isinstance(error, ApiError) else repr(error)
+                self._stopped.wait(1)
+
+    def _keep(self, pod: Object, *, deleted: bool = False) -> None:
+        metadata = {key: value for key, value in pod["metadata"].items() if key != "managedFields"}
+        if deleted:
+            metadata.setdefault("deletionTimestamp", "unknown")
+        with self._lock:
+            self._pods[metadata["name"]] = {**pod, "metadata": metadata}

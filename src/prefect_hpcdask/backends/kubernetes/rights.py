@@ -1,0 +1,42 @@
+"""What a run must be allowed to do. It asks first, so that it makes nothing it cannot remove."""
+
+from collections.abc import Mapping
+
+from prefect_hpcdask.backends.kubernetes.api import (
+    CLUSTERS,
+    DEPLOYMENTS,
+    PODS,
+    SECRETS,
+    SERVICES,
+    WORKER_GROUPS,
+    Api,
+    Kind,
+)
+from prefect_hpcdask.errors import ClusterError
+
+Rights = Mapping[Kind, tuple[str, ...]]
+
+ALWAYS: Rights = {
+    CLUSTERS: ("create", "list", "patch", "deletecollection"),
+    WORKER_GROUPS: ("create", "list", "deletecollection"),
+    PODS: ("create", "list", "watch", "deletecollection"),
+    Kind("pods/log"): ("get",),
+    SERVICES: ("list",),
+    DEPLOYMENTS: ("list",),
+}
+# A WebSocket opens with a GET, and newer API servers ask for create as well.
+TO_FORWARD_PORTS: Rights = {Kind("pods/portforward"): ("get", "create")}
+TO_KEEP_CREDENTIALS: Rights = {SECRETS: ("create",)}
+
+
+def require(api: Api, rights: Rights, purpose: str) -> None:
+    missing = [
+        f"{', '.join(refused)} on {kind.plural}"
+        for kind, verbs in rights.items()
+        if (refused := [verb for verb in verbs if not api.allows(verb, kind)])
+    ]
+    if missing:
+        raise ClusterError(
+            f"Kubernetes forbids what a run needs {purpose} in namespace {api.namespace}: "
+            f"{'; '.join(missing)}. Grant these to the flow's account, as deploy/rbac.yaml does."
+        )
