@@ -50,7 +50,7 @@ class Judge:
 
     def _look_for_culprit(self, scene: Scene, verdict: Verdict) -> Iterator[Ruling]:
         everyone = [ref for refs in scene.suspects.values() for ref in refs]
-        active = [ref for ref in everyone if ref not in scene.waiting] or everyone
+        active = self._prime_suspects(scene) or everyone
         shared_fate = verdict.whole_job and scene.job_was_busy
         culprit = active[0] if len(active) == 1 and not shared_fate else None
         isolation = Isolation.JOB if shared_fate else Isolation.WORKER
@@ -62,7 +62,7 @@ class Judge:
                 losses = group.suspicion[index] = group.suspicion.get(index, 0) + 1
                 if ref == culprit:
                     yield self._strike(ref, batch.lane, scene, verdict)
-                elif ref in scene.waiting and losses > 3 * (self.max_crashes + 1):
+                elif batch.seceded and losses > 10 * (self.max_crashes + 1):
                     message = (
                         f"{group.label(index)} lost its worker {losses} times while it waited "
                         f"for tasks that it had submitted. The last time: {verdict.evidence}"
@@ -71,6 +71,14 @@ class Judge:
                 else:
                     # One loss is often nobody's fault, and isolation leaves threads idle.
                     yield Ruling(ref, batch.lane, alone if losses > 1 else watched)
+
+    def _prime_suspects(self, scene: Scene) -> list[Ref]:
+        # An item that has given up its thread may wake beside any other, so isolation
+        # cannot rule it out. Only repeated losses show that the other is to blame.
+        holders = [ref for b, refs in scene.suspects.items() if not b.seceded for ref in refs]
+        if len(holders) == 1 and holders[0][0].suspicion.get(holders[0][1], 0) > self.max_crashes:
+            return holders
+        return [r for refs in scene.suspects.values() for r in refs if r not in scene.waiting]
 
     def _strike(self, ref: Ref, lane: Lane, scene: Scene, verdict: Verdict) -> Ruling:
         group, index = ref

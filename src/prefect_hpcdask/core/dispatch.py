@@ -165,6 +165,11 @@ class Dispatcher:
     def _on_ready(self, group: Group, indices: Sequence[int]) -> None:
         if group.cancelled:
             return
+        # After the first time, items become ready one by one, as lost results are recomputed.
+        if len(indices) == 1 and (lane := group.rerun_lanes.get(indices[0])):
+            self._count_runnable(lane, 1)
+            self._requeue(lane, [(group, indices)])
+            return
         self._count_runnable(group.lane, len(indices))
         if group.gate is None or not group.gate.workers:
             self._pools[group.lane.pool].enqueue(group.lane, (group, indices), first=False)
@@ -205,7 +210,7 @@ class Dispatcher:
         if news.done > batch.done or news.announced > batch.announced:
             batch.last_news = now
         if news.done > batch.done:
-            self._record_outcomes(batch, news)
+            self._record_outcomes(batch, news, now)
             lane.pace.add(news.timing, news.result_bytes)
             seat.busy_seconds += news.timing.total
             self.busy_seconds += news.timing.total
@@ -220,15 +225,18 @@ class Dispatcher:
             batch.seceded = True
             self._pools[seat.pool].free_thread(seat, batch)
 
-    def _record_outcomes(self, batch: Batch, news: events.BatchProgressed) -> None:
+    def _record_outcomes(self, batch: Batch, news: events.BatchProgressed, now: float) -> None:
         parts = batch.between(batch.done, news.done)
         if news.large or news.starved or any(group.recomputing for group, _ in parts):
             refs = dict(enumerate(batch.refs(batch.done, news.done), batch.done))
             for position, missing in news.starved.items():
-                self._graph.lose(missing)
+                if batch.sent_at >= missing[0].restored_at.get(missing[1], 0.0):
+                    self._graph.lose(missing)
                 self._requeue(batch.lane, as_parts([refs.pop(position)]))
             for group, index in refs.values():
-                group.absent.discard(index)
+                if index in group.absent:
+                    group.absent.remove(index)
+                    group.restored_at[index] = now
             for group, index in map(refs.__getitem__, news.large):
                 group.stored.add(index)
             parts = as_parts(list(refs.values()))
@@ -267,6 +275,8 @@ class Dispatcher:
             self._out.append(ledger.ItemOutOfMemory(now, group.tally.map, number, had, more))
         if ruling.rerun_in:
             group.tally.reruns += 1
+            if ruling.rerun_in is not group.lane:
+                group.rerun_lanes[index] = ruling.rerun_in
             return
         crash = ledger.ItemCrashed(now, group.tally.map, number, verdict.cause, ruling.message)
         self._out += [crash, EndItems(group, [index], errors.ItemCrashed(ruling.message))]

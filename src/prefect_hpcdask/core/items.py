@@ -106,7 +106,9 @@ class Group:
         self.absent: set[int] = set()  # large results that were freed or lost
         self.pins: array[int] | None = None  # unfinished users of each result
         self.recomputing: dict[int, list[Ref]] = {}  # with the items that wait for each
+        self.restored_at: dict[int, float] = {}  # when each was last recomputed
 
+        self.rerun_lanes: dict[int, Lane] = {}  # kept for when an item becomes ready again
         self.suspicion: dict[int, int] = {}
         self.strikes: dict[int, int] = {}
         self.cuts: dict[int, int] = {}
@@ -140,6 +142,7 @@ class Batch:
 
     def __post_init__(self) -> None:
         self.size = sum(len(indices) for _, indices in self.parts)
+        self.sent_at = self.last_news
         self.done = 0
         self.announced = 0
         self.end = self.size

@@ -85,6 +85,7 @@ class Placement:
         self._can_prefetch: dict[Seat, None] = {}
         self._isolated: dict[str, Batch] = {}  # by scope
         self._clearing: dict[Lane, Seat] = {}  # being emptied for an isolated lane
+        self._recallable: dict[Batch, None] = {}
         self._next_review = 0.0
 
     def add(self, seat: Seat) -> None:
@@ -92,7 +93,6 @@ class Placement:
         self.jobs.setdefault(seat.scope(Isolation.JOB), []).append(seat)
         self._threads += seat.about.threads
         self._open[seat] = None
-        self._next_review = 0.0
 
     def cordon(self, seat: Seat) -> None:
         if not seat.cordoned:
@@ -123,6 +123,8 @@ class Placement:
                 self.wake()
 
     def free_thread(self, seat: Seat, batch: Batch) -> None:
+        if batch.id not in seat.batches:
+            self._recallable.pop(batch, None)
         scope = seat.scope(batch.lane.isolation)
         if self._isolated.get(scope) is batch:
             del self._isolated[scope]
@@ -141,9 +143,10 @@ class Placement:
             self._out.append(RecallItems(batch))
 
     def is_too_old(self, seat: Seat, now: float) -> bool:
+        if seat.batches or not self.lanes:
+            return False
         lanes = [lane for lane in self.lanes if seat.suits(lane)]
-        fits = any(seat.room_in_time(lane, now) for lane in lanes)
-        return bool(lanes) and not fits and not seat.batches
+        return bool(lanes) and not any(seat.room_in_time(lane, now) for lane in lanes)
 
     def assign(self, now: float) -> list[Batch]:
         started: list[Batch] = []
@@ -205,6 +208,7 @@ class Placement:
         stride = sizing.stride(lane, size)
         batch = Batch(next(self._batch_ids), lane, parts, seat.name, stride, limit, now)
         seat.batches[batch.id] = batch
+        self._recallable[batch] = None
         if lane.isolation is not Isolation.NONE:
             self._isolated[seat.scope(lane.isolation)] = batch
             if self._clearing.pop(lane, None):
@@ -245,6 +249,19 @@ class Placement:
         return batch.end - batch.done - (batch.announced > batch.done)
 
     def _recall_for_idle_threads(self, now: float) -> None:
+        self._recallable = {
+            batch: None
+            for batch in self._recallable
+            if self._unstarted(batch) and not batch.recalled
+        }
+        waits = {
+            batch: wait
+            for batch in self._recallable
+            if not batch.lane.queued
+            and (wait := self._wait_behind(batch, now)) > WORTH_RECALLING_SECONDS
+        }
+        if not waits:
+            return
         idle = [
             seat
             for seat in itertools.chain(self._open, self._parked)
@@ -253,16 +270,8 @@ class Placement:
         if not idle:
             return
         youngest = max(idle, key=lambda seat: seat.deadline)
-        waits = {
-            batch: wait
-            for seat in self.seats.values()
-            for batch in seat.batches.values()
-            if not batch.recalled
-            and not batch.lane.queued
-            and (wait := self._wait_behind(batch, now)) > WORTH_RECALLING_SECONDS
-            and self._may_run(youngest, batch.lane, now)
-        }
-        for batch in heapq.nlargest(len(idle), waits, key=waits.__getitem__):
+        movable = [batch for batch in waits if self._may_run(youngest, batch.lane, now)]
+        for batch in heapq.nlargest(len(idle), movable, key=waits.__getitem__):
             self.recall(batch)
 
     def _wait_behind(self, batch: Batch, now: float) -> float:

@@ -36,14 +36,12 @@ class Pool:
         # Load that does not pass through the dispatcher.
         self.dask_tasks = 0
         self.clients = 0
-        self._queue_name = queue_name
         self._work = work
         self._out = out
         self._vigil = Vigil(self.tracker, poller)
         self._has_work = False
         self._starved_since: float | None = None
         self._counts = (0, 0, 0)
-        self._announced = False
 
     def declare(self, now: float) -> None:
         plan = self.plan
@@ -61,6 +59,14 @@ class Pool:
                 plan.on_demand,
             )
         )
+        if plan.managed and plan.max_workers % plan.workers_per_job:
+            jobs = jobs_for(plan, plan.max_workers)
+            message = (
+                f"Jobs come whole, so {count(plan.max_workers, 'worker')}{self.tracker.of_pool} "
+                f"become {jobs * plan.workers_per_job:,}: {count(jobs, 'job')} of "
+                f"{count(plan.workers_per_job, 'worker')}."
+            )
+            self._out.append(Notice(now, "info", message))
 
     def tick(self, may_submit: bool, now: float) -> HPCDaskError | None:
         """Returns the reason why the run cannot go on, if there is one."""
@@ -70,7 +76,6 @@ class Pool:
         self._has_work = needed > 0
         if self.plan.managed and may_submit:
             self.steering.scaler.want(needed, now)
-            self._announce(now)
             self.steering.steer(now)
         self.count(now)
 
@@ -102,23 +107,6 @@ class Pool:
         )
         for_dask = math.ceil(self.dask_tasks / self.plan.threads)
         return max(for_items + for_dask, self.gates.target, min(self.clients, 1))
-
-    def _announce(self, now: float) -> None:
-        jobs, plan = self.steering.scaler.wanted, self.plan
-        if self._announced or not jobs:
-            return
-        self._announced = True
-        per_job, most = plan.workers_per_job, jobs_for(plan, plan.max_workers)
-        message = (
-            f"Asking for {count(jobs * per_job, 'worker')}{self.tracker.of_pool}: "
-            f"{count(jobs, f'{self._queue_name} job')} of {count(per_job, 'worker')}"
-        )
-        if most > jobs:
-            message += f", and up to {count(most, 'job')} as the work needs"
-        message += "."
-        if plan.max_workers % per_job:
-            message += f" Whole jobs round {count(plan.max_workers, 'worker')} up."
-        self._out.append(Notice(now, "info", message))
 
     def _gate_failure(self, gate: Gate, now: float) -> GateTimeout:
         return GateTimeout(

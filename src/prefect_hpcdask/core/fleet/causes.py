@@ -12,6 +12,7 @@ from prefect_hpcdask.core.ledger import Entry, WorkerLeft
 # A queue shows a killed job as running for some seconds.
 QUEUE_LAG = 20.0
 QUEUE_TIMEOUT = 60.0
+EXPLANATION_LAG = 1.0  # a nanny may speak just after its worker is missed
 EXPLANATION_TIMEOUT = 3.0  # where there is no queue to ask
 _VAGUE = (Cause.CRASH, Cause.UNKNOWN)
 
@@ -37,6 +38,7 @@ class _Case:
     worker: Worker
     at: float
     departure: Departure
+    replaced: bool = False
 
 
 class Inquests:
@@ -83,8 +85,9 @@ class Inquests:
                 self._close_with(case, "its job went on running", now)
 
     def replaced(self, job: Job, now: float) -> None:
-        if cases := self._by_job.get(job):
-            self._close_with(cases[0], "its job started another worker", now)
+        if case := next((c for c in self._by_job.get(job, ()) if not c.replaced), None):
+            case.replaced = True
+            self._close_if_replaced(case, now)
 
     def job_cancelled(self, job: Job, now: float) -> None:
         for case in list(self._by_job.get(job, ())):
@@ -95,6 +98,8 @@ class Inquests:
             if case.worker.job is None:
                 if now - case.at >= EXPLANATION_TIMEOUT:
                     self._close_with(case, "its connection closed", now)
+            elif case.replaced:
+                self._close_if_replaced(case, now)
             elif now - case.at >= QUEUE_TIMEOUT:
                 self._close_with(case, "the queue gave no reason", now)
 
@@ -109,10 +114,13 @@ class Inquests:
         elif worker.fate:
             term = worker.job.term if worker.job else None
             self._close(case, with_walltime(weigh(seen, worker.fate), term, case.at), now)
-        elif seen and seen.cause is not Cause.UNKNOWN:
-            # A kill by the queue looks like a crash from inside the job.
-            if seen.cause is not Cause.CRASH or worker.job is None:
-                self._close(case, seen, now)
+        # From inside a job, a kill by the queue looks like a crash.
+        elif seen and seen.cause not in (_VAGUE if worker.job else (Cause.UNKNOWN,)):
+            self._close(case, seen, now)
+
+    def _close_if_replaced(self, case: _Case, now: float) -> None:
+        if now - case.at >= EXPLANATION_LAG:
+            self._close_with(case, "its job started another worker", now)
 
     def _close_with(self, case: _Case, evidence: str, now: float) -> None:
         self._close(case, weigh(case.worker.seen, Verdict(Cause.UNKNOWN, evidence)), now)

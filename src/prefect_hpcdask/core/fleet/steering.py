@@ -130,7 +130,7 @@ class Steering:
                 self._tracker.cancel(job, job.why_retired, now)
 
     def _is_drained(self, job: Job, now: float) -> bool:
-        if job.term and now >= job.term.cutoff:
+        if job.term and now >= (job.term.cutoff if job.workers else job.term.last_call):
             return True
         if self._tracker.inquests.concern(job):
             return False  # cancelling it now would hide why its worker left

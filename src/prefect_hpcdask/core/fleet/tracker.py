@@ -61,8 +61,8 @@ class Tracker:
         failed = self.limits.failed_start
         if failed and failed.job == event.job:
             failed.log = event.tail
-            message = f"A job{self.of_pool} ended before a worker joined. {failed}"
-            self._out.append(Notice(now, "warning", message))
+            if event.tail:
+                self._out.append(Notice(now, "warning", str(failed)))
 
     def queue_answered(self, answer: QueueAnswered, now: float) -> None:
         asked_at = answer.asked_at

@@ -1,0 +1,181 @@
+"""A model flow: it submits the stages, keeps each item's true history, and reads the results."""
+
+from collections import Counter
+
+from prefect_hpcdask.core import events
+from prefect_hpcdask.core.items import Group, Lane, Tally
+from prefect_hpcdask.core.jobs import Cause
+
+from .scenario import Stage
+
+HOME = "home"
+
+
+class Flow:
+    def __init__(self, world):
+        self.world, self.clock = world, world.clock
+        self.stages = {}  # by group
+        self.inputs = {}
+        self.outcomes = {}  # "completed", or the error, or None if cancelled
+        self.starts = Counter()
+        self.interruptions = {}
+        self.pools_used = {}
+        self.results = {}  # the worker of each large result, HOME, or None once it is gone
+        self.first_start = {}
+        self.added_at = {}
+        self.finished_at = None
+        self.slow_server_until = 0.0
+        self._held_by = {}
+        self._unfinished = {}
+        self._when_finished = {}
+        self._to_submit = len(world.scenario.stages)
+        self._last = None
+        self._to_read = None
+        self._nested = Lane(depth=10)
+        self.clock.after(0, self._submit, 0)
+
+    def _submit(self, number):
+        stages = self.world.scenario.stages
+        stage, before = stages[number], self._last
+        size = len(stage.seconds)
+        lane = Lane(stage.pool, size=stage.size, tracked=stage.tracked, depth=number)
+        gate = self.world.plans[stage.pool].gate if stage.gated else None
+        links = {
+            "aligned": {"aligned": [before]},
+            "shared": {"shared": [(before, 0), (before, size - 1)]},
+            "each": {"each": {i: [(before, i // 2), (before, size - 1)] for i in range(size)}},
+            None: {},
+        }[stage.link]
+        self._last = Group(lane, size, gate, tally=Tally(number), name=f"stage{number}", **links)
+        self._add(self._last, stage, links)
+        if before:
+            self.world.send(events.GroupDropped(before))
+        if stage.cancelled_after is not None:
+            cancel = events.GroupCancelled(self._last)
+            self.clock.after(stage.cancelled_after, self.world.send, cancel)
+        self._to_submit -= 1
+        if self._to_submit:
+            self.clock.after(stages[number + 1].starts_at, self._submit, number + 1)
+
+    def _add(self, group, stage, links):
+        self.stages[group], self.inputs[group] = stage, links
+        self._unfinished[group] = group.size
+        self.added_at[group] = self.clock.now
+        self.world.send(events.GroupAdded(group))
+
+    def submit_children(self, parent, resume):
+        seconds = self.stages[parent[0]].seconds[parent[1]]
+        group = Group(self._nested, 2, parent=parent, name="child")
+        self._when_finished[group] = resume
+        self._add(group, Stage([seconds] * 2), {})
+
+    def is_parent(self, ref):
+        return ref[1] in self.stages[ref[0]].parents
+
+    def _inputs_of(self, ref):
+        group, index = ref
+        links = self.inputs[group]
+        aligned = [(upstream, index) for upstream in links.get("aligned", ())]
+        return [*aligned, *links.get("shared", ()), *links.get("each", {}).get(index, ())]
+
+    def missing_input(self, ref):
+        for needed in self._inputs_of(ref):
+            assert needed in self.outcomes, f"{ref} started before its input {needed} ended"
+            if self.results.get(needed, HOME) is None:
+                return needed
+        return None
+
+    def start(self, ref, worker):
+        """Returns how long the item takes, and how it kills its worker, if it does."""
+        group, index = ref
+        stage, plan = self.stages[group], worker.job.plan
+        self.starts[ref] += 1
+        self.first_start.setdefault(group, self.clock.now)
+        if plan.name != stage.pool:
+            self.pools_used[ref] = plan.name
+        if index in stage.poison:
+            return stage.seconds[index], Cause.CRASH
+        if stage.hungry.get(index, 0) > plan.memory:
+            return stage.seconds[index], Cause.MEMORY
+        return 2 * plan.walltime if index in stage.endless else stage.seconds[index], None
+
+    def interrupted(self, refs, cause):
+        for ref in refs:
+            self.interruptions.setdefault(ref, []).append(cause)
+
+    def finish(self, ref, worker):
+        """Returns whether the result stays on the worker."""
+        if ref not in self.outcomes:
+            self._end(ref, "completed")
+        elif not ref[0].cancelled:
+            assert self.results.get(ref, HOME) is None, f"{ref} ended twice"
+        if self.stages[ref[0]].tracked and self.clock.now < self.slow_server_until:
+            self.world.send(events.ServerBacklog(5000))
+        if self.stages[ref[0]].large:
+            self._put(ref, worker)
+        return self.stages[ref[0]].large
+
+    def end_items(self, command):
+        for index in command.indices:
+            ref = command.group, index
+            if ref in self.outcomes:
+                assert self.results.get(ref, HOME) is None, f"{ref} ended twice"
+                del self.results[ref]  # its users get the error
+            else:
+                self._end(ref, command.error)
+
+    def _end(self, ref, outcome):
+        group = ref[0]
+        self.outcomes[ref] = outcome
+        self._unfinished[group] -= 1
+        if not self._unfinished[group]:
+            del self._unfinished[group]
+            if resume := self._when_finished.pop(group, None):
+                self.clock.after(0.01, resume)
+
+    def _put(self, ref, worker):
+        self.results[ref] = worker
+        self._held_by.setdefault(worker, set()).add(ref)
+
+    def free(self, refs):
+        for ref in refs:
+            if worker := self.results.get(ref):
+                self._held_by.get(worker, set()).discard(ref)
+                self.results[ref] = None
+
+    def lose_results_on(self, worker):
+        for ref in self._held_by.pop(worker, ()):
+            self.results[ref] = None
+
+    def move_results(self, worker, heir):
+        for ref in sorted(self._held_by.pop(worker, ()), key=lambda ref: (ref[0].name, ref[1])):
+            if heir:
+                self._put(ref, heir)
+            else:
+                self._bring_home(ref)
+
+    def _bring_home(self, ref):
+        self._held_by.get(self.results[ref], set()).discard(ref)
+        self.results[ref] = HOME
+        self.world.send(events.ResultBroughtHome(ref))
+
+    @property
+    def stored(self):
+        return sum(map(len, self._held_by.values()))
+
+    def advance(self):
+        """Once every item has ended, read the last stage's results, and then let go of it."""
+        if self._unfinished or self._to_submit or self.finished_at is not None:
+            return
+        if self._to_read is None:
+            self._to_read = [(self._last, i) for i in range(self._last.size)]
+        for ref in self._to_read:
+            where = self.results.get(ref, HOME)
+            if where is None and ref[1] not in ref[0].recomputing:
+                self.world.send(events.ResultMissing(ref))
+            elif where not in (None, HOME):
+                self._bring_home(ref)
+        self._to_read = [ref for ref in self._to_read if self.results.get(ref, HOME) is None]
+        if not self._to_read:
+            self.finished_at = self.clock.now
+            self.world.send(events.GroupDropped(self._last))

@@ -1,0 +1,157 @@
+"""What must hold of every run, judged by what the models know to be true."""
+
+from collections import Counter
+
+from prefect_hpcdask import errors
+from prefect_hpcdask.core import ledger
+from prefect_hpcdask.core.fleet.scaling import jobs_for
+from prefect_hpcdask.core.jobs import Cause
+
+# Faults that keep the planner from learning the truth about a job in time.
+BLINDING = {"outage", "scheduler", "requeue", "lost_cancel"}
+QUOTED = {
+    "rejected": "invalid partition",
+    "hopeless": "PartitionTimeLimit",
+    "bad_prologue": "module: command not found",
+    "never_starts": "Priority",
+    "never_joins": "before a worker joined",
+}
+
+
+def check(world):
+    for invariant in (
+        only_a_doomed_run_fails,
+        every_item_ends_as_it_deserves,
+        the_ledger_balances_and_the_fleet_is_bounded,
+        no_job_or_result_remains,
+        causes_are_true_or_unknown,
+        no_item_starts_at_a_closed_gate,
+        a_calm_run_wastes_nothing,
+    ):
+        invariant(world)
+
+
+def entries(world, kind):
+    return [entry for entry in world.ledger if isinstance(entry, kind)]
+
+
+def faults(world):
+    return {kind for _, kind in world.scenario.faults}
+
+
+def only_a_doomed_run_fails(world):
+    failure, scenario = world.planner.failure, world.scenario
+    if isinstance(failure, errors.GateTimeout):
+        assert scenario.pools[0].gate.fail_on_timeout
+    elif scenario.doom and (failure or world.flow.first_start):
+        assert isinstance(failure, errors.WorkersFailedToStart)
+        assert QUOTED[scenario.doom] in str(failure), failure
+    elif failure:
+        bad_starts = sum(kind in ("bad_node", "deaf_node") for _, kind in scenario.faults)
+        assert bad_starts >= 3 and "in a row ended before a worker" in str(failure), failure
+
+
+def every_item_ends_as_it_deserves(world):
+    flow = world.flow
+    for group, stage in flow.stages.items():
+        ceiling = world.plans[stage.pool]
+        while ceiling.bigger:
+            ceiling = world.plans[ceiling.bigger]
+        for index in range(group.size):
+            ref = group, index
+            assert ref in flow.outcomes, f"{ref} never ended"
+            outcome, hits = flow.outcomes[ref], flow.interruptions.get(ref, [])
+            if ref in flow.pools_used:
+                assert Cause.MEMORY in hits, f"{ref} left its pool without a memory kill"
+            if outcome is None:
+                assert stage.cancelled_after is not None or group.name == "child"
+            elif outcome is not world.planner.failure:
+                guilty = (
+                    index in stage.poison
+                    or index in stage.endless
+                    or stage.hungry.get(index, 0) > ceiling.memory
+                )
+                if guilty:
+                    assert isinstance(outcome, errors.ItemCrashed), f"{ref}: {outcome}"
+                elif outcome != "completed":
+                    _only_bad_luck_condemns_the_innocent(world, ref, outcome, hits)
+
+
+def _only_bad_luck_condemns_the_innocent(world, ref, outcome, hits):
+    assert isinstance(outcome, errors.ItemCrashed)
+    mistakable = faults(world) & (BLINDING | {"crash", "memory", "nanny_dies", "vanish"})
+    # An item that waits for its children shares the fate of whatever runs beside it.
+    assert mistakable or world.flow.is_parent(ref), f"{ref} was innocent: {outcome}"
+    on_the_ladder = ref in world.flow.pools_used
+    assert len(hits) >= (1 if on_the_ladder else world.scenario.max_crashes), f"{ref}: {outcome}"
+
+
+def the_ledger_balances_and_the_fleet_is_bounded(world):
+    open_jobs = {name: set() for name in world.plans}
+    overlaps = "nanny_dies" in faults(world) or "outage" in faults(world)
+    for entry in entries(world, ledger.JobQueued | ledger.JobEnded):
+        jobs, plan = open_jobs[entry.pool], world.plans[entry.pool]
+        if isinstance(entry, ledger.JobEnded):
+            jobs.remove(entry.job)
+            continue
+        assert entry.job not in jobs
+        jobs.add(entry.job)
+        may_overlap = plan.walltime or overlaps or plan.min_workers < plan.max_workers
+        bound = jobs_for(plan, plan.max_workers) * (2 if may_overlap else 1)
+        assert len(jobs) <= bound, f"{len(jobs)} jobs at {entry.at}"
+    assert not any(open_jobs.values())
+    joined = Counter(entry.worker for entry in entries(world, ledger.WorkerJoined))
+    assert joined == Counter(entry.worker for entry in entries(world, ledger.WorkerLeft))
+    assert set(joined.values()) <= {1}
+
+
+def no_job_or_result_remains(world):
+    assert not world.planner.owes_verdicts
+    if world.planner.failure is None:
+        # Teardown by tag would hide a job that the planner had lost track of, so look before it.
+        assert world.is_settled(world.jobs_at_the_end), list(world.jobs_at_the_end)
+        assert not world.flow.stored, "large results were never freed"
+
+
+def causes_are_true_or_unknown(world):
+    blind = bool(faults(world) & BLINDING)
+    for entry in entries(world, ledger.WorkerLeft):
+        truth = world.workers.truth.get(entry.worker, Cause.RETIRED)
+        allowed = {truth, Cause.RETIRED, Cause.SCHEDULER_LOST}
+        if entry.items_rerun:
+            allowed.add(Cause.WALLTIME)  # we cancelled it at its deadline
+        hurried = "run ended before" in entry.evidence or "had not ended" in entry.evidence
+        if blind or hurried or truth is Cause.UNKNOWN:
+            allowed |= {Cause.UNKNOWN, Cause.CRASH}
+        if truth is Cause.CRASH:
+            continue  # its job may be killed before the crash is confirmed
+        assert entry.cause in allowed, f"{entry} was really {truth}"
+        assert entry.evidence
+
+
+def no_item_starts_at_a_closed_gate(world):
+    for group, started_at in world.flow.first_start.items():
+        stage = world.flow.stages[group]
+        target = world.plans[stage.pool].gate.workers
+        if not stage.gated or group.name == "child":
+            continue
+        before = [e for e in world.ledger if e.at <= started_at and _is_in(e, stage.pool)]
+        joined = sum(isinstance(entry, ledger.WorkerJoined) for entry in before)
+        gave_up = any(
+            isinstance(entry, ledger.GateOpened) and entry.why in ("timeout", "walltime")
+            for entry in before
+        )
+        assert joined >= target or gave_up, f"{group} started with {joined} of {target} workers"
+
+
+def _is_in(entry, pool):
+    return getattr(entry, "pool", None) == pool
+
+
+def a_calm_run_wastes_nothing(world):
+    scenario = world.scenario
+    if not faults(world) & BLINDING - {"scheduler"}:
+        assert not world.queue.timed_out, "a job ran into its walltime"
+    odd = any(stage.poison or stage.hungry or stage.endless for stage in scenario.stages)
+    if not (scenario.faults or odd):
+        assert set(world.flow.starts.values()) <= {1}, "an item ran twice"

@@ -1,0 +1,147 @@
+"""A model batch scheduler. It lags, forgets and fails as real ones do."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from prefect_hpcdask.core import events
+from prefect_hpcdask.core.jobs import Cause, Ended, Held, Pending, Running
+from prefect_hpcdask.core.plan import PoolPlan
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    plan: PoolPlan
+    status: object = field(default_factory=lambda: Pending("Priority"))
+    started_at: float | None = None  # None unless it holds a node
+    starts: int = 0
+    dying: bool = False
+    wanted: bool = True  # the planner knows of it, and has not cancelled it
+    workers: list = field(default_factory=list)
+
+
+class Queue:
+    def __init__(self, world):
+        self.world, self.scenario = world, world.scenario
+        self.clock, self.rng = world.clock, world.rng
+        self.jobs = {}
+        self.running = {}
+        self.timed_out = 0
+        self.down_until = 0.0
+        self.omens = []  # faults that wait for the next submission, start or cancellation
+        self._eligible = deque()
+        self._to_report = {}
+
+    def submit(self, name, pool):
+        if self.scenario.doom == "rejected":
+            return events.JobRejected(name, "sbatch: error: invalid partition", transient=False)
+        if self._is_down():
+            return events.JobRejected(name, "cannot contact the controller", transient=True)
+        if self.scenario.cap and len(self.jobs) >= self.scenario.cap:
+            return events.JobRejected(name, "QOSMaxSubmitJobPerUserLimit", transient=True)
+        job = self.jobs[name] = Job(name, self.world.plans[pool])
+        if self.scenario.doom == "hopeless":
+            job.status = Pending("PartitionTimeLimit", hopeless="Ask for a shorter walltime.")
+        elif self.scenario.doom != "never_starts":
+            self._wait_in_line(job)
+        if self._omen("lost_answer"):
+            job.wanted = False
+            return events.JobRejected(name, "sbatch timed out", transient=True)
+        return events.JobAccepted(name, name.rpartition("-")[2])
+
+    def query(self):
+        if self._is_down():
+            return events.QueueSilent("cannot contact the controller")
+        listing, self._to_report = self._to_report, {}
+        for name, job in self.jobs.items():
+            listing[name] = job.status if job.started_at is None else self._running_status(job)
+        return events.QueueAnswered(listing, self.clock.now)
+
+    def cancel(self, names):
+        lost = self._is_down() or self._omen("lost_cancel")
+        for job in filter(None, map(self.jobs.get, names)):
+            job.wanted = False
+            if not lost:
+                self.kill(job, Ended(Cause.CANCELLED, "cancelled"), truth=Cause.RETIRED)
+
+    def remove_all(self):
+        for job in self.jobs.values():
+            job.dying, job.started_at = True, None
+        for jobs in (self.jobs, self.running, self._eligible, self._to_report):
+            jobs.clear()
+
+    def kill(self, job, status, truth=None):
+        """`status` is what the queue will say some seconds from now, if anything."""
+        if job.dying:
+            return
+        job.dying = True
+        self.world.workers.kill_all(job, truth or status.cause)
+        lag = self.rng.uniform(0, 8) if job.started_at is not None else 0
+        self.clock.after(lag, self._release, job, status)
+
+    def _release(self, job, status):
+        if job.name not in self.jobs:
+            return
+        job.started_at = None
+        self.running.pop(job.name, None)
+        if isinstance(status, Held | Pending):
+            job.status, job.dying = status, False
+            if isinstance(status, Pending):
+                self._wait_in_line(job)
+        else:
+            del self.jobs[job.name]
+            if status:
+                self._to_report[job.name] = status
+        self._fill_slots()
+
+    def _wait_in_line(self, job):
+        wait = self.rng.uniform(0.1, 1) * self.scenario.queue_wait + self.rng.uniform(0.1, 1)
+        if wait > self.scenario.poll_interval:  # a real run would have been polling all along
+            self.clock.after(wait - self.scenario.poll_interval, self.world.stir)
+        self.clock.after(wait, self._become_eligible, job)
+
+    def _become_eligible(self, job):
+        self._eligible.append(job)
+        self._fill_slots()
+
+    def _fill_slots(self):
+        while self._eligible and len(self.running) < (self.scenario.slots or float("inf")):
+            job = self._eligible.popleft()
+            if not job.dying and isinstance(job.status, Pending):
+                self._start(job)
+
+    def _start(self, job):
+        job.started_at = self.clock.now
+        job.starts += 1
+        self.running[job.name] = job
+        self.world.stir()
+        if job.plan.walltime:
+            self.clock.after(job.plan.walltime, self._expire, job, job.starts)
+        if self.scenario.doom == "bad_prologue" or self._omen("bad_node"):
+            self.kill(job, Ended(Cause.CRASH, "exited with status 127"))
+        elif self.scenario.doom != "never_joins" and not self._omen("deaf_node"):
+            startup = self.rng.uniform(*self.scenario.startup)
+            for _ in range(job.plan.workers_per_job):
+                self.world.workers.launch(job, startup + self.rng.random())
+
+    def _expire(self, job, start):
+        if job.starts == start and job.started_at is not None and not job.dying:
+            self.timed_out += 1
+            told = Cause.WALLTIME if self.scenario.tells_time else Cause.CRASH
+            self.kill(job, Ended(told, "killed by signal 9"), truth=Cause.WALLTIME)
+
+    def _running_status(self, job):
+        if not self.scenario.tells_time:
+            return Running(restarts=job.starts - 1)
+        elapsed = float(int(self.clock.now - job.started_at))
+        left = job.plan.walltime and job.plan.walltime - elapsed
+        return Running("node", elapsed, left, job.starts - 1)
+
+    def _is_down(self):
+        return self.clock.now < self.down_until
+
+    def _omen(self, kind):
+        found = kind in self.omens
+        if found:
+            self.omens.remove(kind)
+        return found

@@ -1,0 +1,160 @@
+"""One schedule: the settings, the site, the work and the faults, all drawn from a seed."""
+
+import math
+import random
+from dataclasses import dataclass, field, replace
+
+from prefect_hpcdask.core.plan import DEFAULT_POOL, GatePlan, PoolPlan
+
+GB = 10**9
+HOUR = 3600.0
+HUGE_EVERY = 1000  # one seed in so many has 10,000 workers
+FAULTS = (
+    "preempt",
+    "requeue",
+    "evict",
+    "node_failure",
+    "scancel",
+    "hold",
+    "vanish",
+    "crash",
+    "memory",
+    "nanny_dies",
+    "bad_node",
+    "deaf_node",
+    "lost_answer",
+    "lost_cancel",
+    "outage",
+    "scheduler",
+    "slow_server",
+)
+DOOMS = ("rejected", "hopeless", "bad_prologue", "never_starts", "never_joins")
+
+
+@dataclass
+class Stage:
+    """One map. Its items take `seconds`; the sets hold the indices of odd ones."""
+
+    seconds: list[float]
+    pool: str = DEFAULT_POOL
+    link: str | None = None  # to the stage before: "aligned", "shared" or "each"
+    large: bool = False
+    tracked: bool = False
+    size: int | None = None
+    gated: bool = True
+    starts_at: float = 0.0
+    cancelled_after: float | None = None
+    poison: set[int] = field(default_factory=set)
+    endless: set[int] = field(default_factory=set)
+    hungry: dict[int, int] = field(default_factory=dict)
+    parents: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Scenario:
+    seed: int
+    pools: list[PoolPlan]
+    stages: list[Stage]
+    queue_wait: float = 0.0  # the longest
+    startup: tuple[float, float] = (5.0, 20.0)
+    poll_interval: float = 10.0
+    tells_time: bool = True  # whether the queue says how long a job has run
+    slots: int | None = None  # jobs that the site runs at once
+    cap: int | None = None  # jobs that it queues at once
+    faults: list[tuple[float, str]] = field(default_factory=list)  # the pause before each
+    doom: str | None = None
+    max_crashes: int = 3
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    huge = seed % HUGE_EVERY == HUGE_EVERY - 1
+    walltime = rng.choice([4 * HOUR, None] if huge else [60.0, 60.0, 600.0, HOUR, None])
+    pools = _pools(rng, walltime, huge)
+    # The longest ordinary item, which any job has time for.
+    longest = 600.0 if huge else min((walltime or 600) / 6, rng.choice([0.01, 2, 30, 600]))
+    stages = _stages(rng, pools, longest, huge)
+    scenario = Scenario(
+        seed,
+        pools,
+        stages,
+        queue_wait=3 * HOUR if huge else rng.choice([0, 0, 20, 600, 6 * HOUR]),
+        startup=rng.choice([(1.0, 2.0), (5.0, 20.0)]),
+        poll_interval=60.0 if huge else rng.choice([2.0, 10.0]),
+        tells_time=rng.random() < 0.7,
+        max_crashes=rng.choice([1, 2, 3, 3]),
+    )
+    # A limit below what the pools hold for good would starve one of them.
+    held = sum(math.ceil(pool.min_workers / pool.workers_per_job) for pool in pools)
+    least = 1 if len(pools) == 1 else 2 * held + 1
+    if not huge and rng.random() < 0.3:
+        limit = {rng.choice(["slots", "cap"]): least + rng.randrange(3)}
+        scenario = replace(scenario, **limit)
+    if not huge and rng.random() < 0.05:
+        scenario.doom = rng.choice(DOOMS)
+    elif huge or rng.random() < 0.8:
+        pause = rng.choice([1, 10]) * max(longest, 1.0)
+        kinds = rng.sample(FAULTS, rng.randint(1, 5))
+        for _ in range(200 if huge else rng.randint(1, 8)):
+            kind = rng.choice(kinds)
+            if huge and kind in ("scheduler", "outage") and rng.random() < 0.98:
+                continue
+            scenario.faults.append((rng.uniform(0, pause / 20 if huge else pause), kind))
+    return scenario
+
+
+def _pools(rng, walltime, huge):
+    most = 10_000 if huge else rng.choice([1, 2, 3, 4, 8])
+    least = rng.choice([0, 1, most, most])
+    timeout = rng.choice([60.0, 600.0, 12 * HOUR])
+    default = PoolPlan(
+        DEFAULT_POOL,
+        least,
+        most,
+        GatePlan(rng.choice([least, most]), timeout, fail_on_timeout=rng.random() < 0.03),
+        workers_per_job=rng.choice([4, 10, 40] if huge else [1, 1, 2, 4]),
+        threads=1 if huge else rng.choice([1, 1, 2]),
+        memory=GB,
+        walltime=walltime,
+        no_workers_timeout=24 * HOUR,
+    )
+    special = replace(default, min_workers=0, max_workers=2, gate=GatePlan(0), on_demand=True)
+    pools = [default]
+    if rng.random() < 0.25:
+        pools[0] = replace(default, bigger="2x")
+        pools.append(replace(special, name="2x", memory=2 * GB, bigger="4x", workers_per_job=1))
+        pools.append(replace(special, name="4x", memory=4 * GB, workers_per_job=1))
+    if not huge and rng.random() < 0.25:
+        pools.append(replace(special, name="gpu", gate=GatePlan(rng.randrange(3))))
+    return pools
+
+
+def _stages(rng, pools, longest, huge):
+    names = [pool.name for pool in pools if pool.name in (DEFAULT_POOL, "gpu")]
+    items = 20_000 if huge else rng.choice([1, 5, 20, 60] + [400] * (longest < 1))
+    stages = []
+    for number in range(1 if huge else rng.choice([1, 1, 2, 3])):
+        spread = rng.choice([0.0, 0.5, 0.9])
+        stage = Stage(
+            [longest * rng.uniform(1 - spread, 1) for _ in range(items)],
+            pool=rng.choice(names),
+            link=rng.choice(["aligned", "aligned", "shared", "each", None]) if number else None,
+            large=rng.random() < 0.4,
+            tracked=not huge and rng.random() < 0.3,
+            size=rng.choice([None, None, None, 1, 7]),
+            gated=rng.random() < 0.8,
+            starts_at=rng.choice([0, 0, longest, 100]) if number else 0,
+        )
+        odd = iter(rng.sample(range(items), min(items, 8)) + [0] * 8)
+        if rng.random() < 0.15:
+            stage.poison = {next(odd) for _ in range(rng.randint(1, 2))}
+        if rng.random() < 0.2:
+            stage.hungry = {next(odd): rng.choice([3, 6, 9]) * GB // 2 for _ in range(2)}
+        if pools[0].walltime and not huge and rng.random() < 0.1:
+            stage.endless = {next(odd)}
+        if not pools[0].walltime and rng.random() < 0.4:
+            stage.parents = {next(odd) for _ in range(2)}
+        if not huge and rng.random() < 0.05:
+            stage.cancelled_after = rng.uniform(0, 30 + 3 * longest)
+        stages.append(stage)
+    return stages

@@ -1,0 +1,199 @@
+"""Stands where the session stands: feeds the real planner, and carries out its commands."""
+
+import random
+from collections import deque
+
+from prefect_hpcdask.core import commands, events, ledger
+from prefect_hpcdask.core.fleet.relay import drain_margin
+from prefect_hpcdask.core.fleet.scaling import jobs_for
+from prefect_hpcdask.core.jobs import Cause, Ended, Held, Pending
+from prefect_hpcdask.core.planner import Planner
+
+from .clock import Clock
+from .flow import Flow
+from .queue import Queue
+from .workers import Workers
+
+TICK = events.Tick()
+MOST_TICKS = 30_000
+SETTLING = 700.0  # after the last item, for idle and stray jobs to go
+JOB_FAULTS = {
+    "preempt": (Ended(Cause.PREEMPTION, "preempted"), None),
+    "requeue": (Pending("BeginTime", requeued=Cause.PREEMPTION), Cause.PREEMPTION),
+    "evict": (Ended(Cause.EVICTION, "evicted"), None),
+    "node_failure": (Ended(Cause.NODE_FAILURE, "the node failed"), None),
+    "scancel": (Ended(Cause.CANCELLED, "cancelled by the user"), None),
+    "hold": (Held(Cause.CANCELLED, "held by an administrator"), None),
+    "vanish": (None, Cause.UNKNOWN),
+}
+
+
+class World:
+    def __init__(self, scenario, trace=None):
+        self.scenario = scenario
+        self.plans = {plan.name: plan for plan in scenario.pools}
+        self.rng = random.Random(scenario.seed)
+        self.clock = Clock()
+        self.planner = Planner(
+            scenario.pools,
+            tag="run",
+            queue_name="Model",
+            poll_interval=scenario.poll_interval,
+            max_crashes=scenario.max_crashes,
+        )
+        self.queue, self.workers, self.flow = Queue(self), Workers(self), Flow(self)
+        self.ledger = []
+        self.ticks = 0
+        self.jobs_at_the_end = {}
+        self._trace = trace
+        self._inbox = deque()
+        self._faults = deque(scenario.faults)
+        self._faults_begun = self._querying = self._closed = False
+        self._epoch = 0  # counts Dask schedulers
+        self._stirred_at = self._next_tick = self._last_fault_at = 0.0
+        walltime = scenario.pools[0].walltime
+        self._longest_tick = drain_margin(scenario.pools[0], walltime) / 5 if walltime else 60.0
+        self._finest_tick = 0.5 if scenario.pools[0].max_workers < 1000 else 30.0
+        self.clock.after(1, self.send, events.SchedulerUp())
+
+    def run(self):
+        while not self._is_over():
+            if self._next_tick <= self.clock.next_at:
+                self._tick()
+            else:
+                self.clock.step()
+            self._deliver()
+        self.jobs_at_the_end = dict(self.queue.jobs)
+        self._closed = True
+        self.send(events.Closing(self.planner.failure))
+        self.send(TICK)
+        self._deliver()
+        return self
+
+    def send(self, event):
+        self._inbox.append(event)
+
+    def stir(self):
+        self._stirred_at = self.clock.now
+        self._next_tick = min(self._next_tick, self.clock.now + self._finest_tick)
+
+    def _is_over(self):
+        if self.planner.failure:
+            return True
+        finished_at = self.flow.finished_at
+        if finished_at is None:
+            return False
+        quiet_since = max(finished_at, self._last_fault_at, self.queue.down_until)
+        return self.clock.now > quiet_since + SETTLING or (
+            self.clock.now > finished_at + 1 and self.is_settled(self.queue.jobs)
+        )
+
+    def is_settled(self, jobs):
+        """Whether the queue holds only what an idle run may hold."""
+        for plan in self.scenario.pools:
+            held = [job for job in jobs.values() if job.plan is plan]
+            allowed = 0 if plan.on_demand else jobs_for(plan, plan.min_workers)
+            relaying = 2 if plan.walltime else 1
+            if len(held) > allowed * relaying or any(not job.wanted for job in held):
+                return False
+        return True
+
+    def _tick(self):
+        """Ticks thin out while nothing happens, so that hours pass quickly."""
+        now = self.clock.now = self._next_tick
+        self.ticks += 1
+        assert self.ticks < MOST_TICKS, "the run hangs"
+        pause = max(self._finest_tick, (now - self._stirred_at) / 2)
+        self._next_tick = now + (min(pause, self._longest_tick) if self.queue.running else pause)
+        self.flow.advance()
+        self.send(TICK)
+
+    def _deliver(self):
+        while self._inbox:
+            event = self._inbox.popleft()
+            if isinstance(event, events.QueueAnswered | events.QueueSilent):
+                self._querying = False
+            todo = self.planner.handle(event, self.clock.now)
+            if self._trace:
+                self._trace(self.clock.now, event, todo)
+            for command in todo:
+                self._carry_out(command)
+
+    def _carry_out(self, command):
+        match command:
+            case commands.StartBatch(batch):
+                self._begin_faults()
+                self.workers.start_batch(batch)
+            case commands.ForgetBatch():
+                pass
+            case commands.QueryQueue():
+                assert not self._querying and not self._closed, "a query too many"
+                self._querying = True
+                self.clock.after(0.05, self._answer, self._epoch, self.queue.query())
+            case ledger.Entry():
+                self.ledger.append(command)
+                if isinstance(command, ledger.WorkerJoined | ledger.WorkerLeft):
+                    self.stir()
+            case commands.SubmitJob(job, pool):
+                assert not self._closed, "a job was submitted after the end"
+                answer = self.queue.submit(job, pool)
+                self.clock.after(self.rng.uniform(0.02, 0.2), self._answer, self._epoch, answer)
+            case commands.CancelJobs(jobs):
+                self.queue.cancel(jobs)
+            case commands.ReadLog(job):
+                self.send(events.LogRead(job, "Its log ends:\n    module: command not found"))
+            case commands.HandOverData(workers):
+                self.workers.hand_over(workers)
+            case commands.RecallItems(batch):
+                self.workers.recall(batch)
+            case commands.EndItems():
+                self.flow.end_items(command)
+            case commands.FreeResults(refs):
+                self.flow.free(refs)
+
+    def _answer(self, epoch, event):
+        if epoch == self._epoch:
+            self.send(event)
+
+    def _begin_faults(self):
+        if not self._faults_begun:
+            self._faults_begun = True
+            self._schedule_fault()
+
+    def _schedule_fault(self):
+        if self._faults:
+            pause, kind = self._faults.popleft()
+            self.clock.after(pause, self._inject, kind)
+
+    def _inject(self, kind):
+        if self.flow.finished_at is not None:
+            return
+        self._schedule_fault()
+        self._last_fault_at = self.clock.now
+        self.stir()
+        if kind in JOB_FAULTS:
+            if jobs := list((self.queue.running or self.queue.jobs).values()):
+                job = self.rng.choice(jobs)
+                if kind != "requeue" or job.started_at is not None:
+                    self.queue.kill(job, *JOB_FAULTS[kind])
+        elif kind in ("crash", "memory", "nanny_dies"):
+            if workers := list(self.workers.alive.values()):
+                cause = Cause.MEMORY if kind == "memory" else Cause.CRASH
+                self.workers.crash(self.rng.choice(workers), cause, restart=kind != "nanny_dies")
+        elif kind == "outage":
+            self.queue.down_until = self.clock.now + self.rng.choice([10, 100, 1000])
+        elif kind == "slow_server":
+            self.flow.slow_server_until = self.clock.now + 30
+            self.clock.after(31, self.send, events.ServerBacklog(0))
+        elif kind == "scheduler":
+            self._lose_scheduler()
+        else:
+            self.queue.omens.append(kind)
+
+    def _lose_scheduler(self):
+        self._epoch += 1
+        self._querying = False
+        self.workers.lose_scheduler()
+        self.queue.remove_all()
+        self.send(events.SchedulerDown("its pod was deleted"))
+        self.clock.after(20, self._answer, self._epoch, events.SchedulerUp())
