@@ -180,6 +180,8 @@ class LocalBackend(Backend):
         if not settings.gpus:
             return []
         devices = gpus.visible(gpus.installed() or settings.gpus * settings.plan.max_workers)
-        live = [j for j in self._jobs.values() if not j.cancelled and j.child.process.poll() is None]
+        live = [
+            j for j in self._jobs.values() if not j.cancelled and j.child.process.poll() is None
+        ]
         used = Counter(device for job in live for device in job.devices)
         return sorted(devices, key=lambda device: used[device])[: settings.gpus]

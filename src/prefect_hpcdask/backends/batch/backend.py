@@ -1,0 +1,286 @@
+"""Workers in the jobs of a batch scheduler, with the Dask scheduler beside the flow."""
+
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from prefect_hpcdask.backends import keys, logs
+from prefect_hpcdask.backends.base import (
+    Backend,
+    Endpoint,
+    Leftovers,
+    QueueError,
+    RunIdentity,
+    SubmitError,
+)
+from prefect_hpcdask.backends.batch.dialect import JobFiles
+from prefect_hpcdask.backends.batch.pbs import PBSProQueue
+from prefect_hpcdask.backends.batch.queue import MaybeSubmitted, Queue
+from prefect_hpcdask.backends.batch.removal import SWEEP, remove_by_tag
+from prefect_hpcdask.backends.batch.run_files import LOGS, RunRecord, state_directory
+from prefect_hpcdask.backends.batch.schedulers import SCHEDULERS
+from prefect_hpcdask.backends.batch.script import Contact, JobScript
+from prefect_hpcdask.backends.batch.watcher import Job, Watcher
+from prefect_hpcdask.backends.processes.scheduler import (
+    SchedulerOrders,
+    SchedulerProcess,
+    scheduler_options,
+)
+from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus
+from prefect_hpcdask.core.plan import DEFAULT_POOL
+from prefect_hpcdask.errors import ClusterError
+from prefect_hpcdask.settings.resolved import RunSettings
+
+_FAILURES = (Cause.CRASH, Cause.MEMORY, Cause.NODE_FAILURE)
+
+
+class BatchBackend(Backend):
+    def __init__(self, settings: RunSettings, run: RunIdentity) -> None:
+        super().__init__(settings, run)
+        self.scheduler: SchedulerProcess | None = None
+        self._speak(settings.backend)
+        self._contact: Contact | None = None
+        self._record: RunRecord | None = None
+        self._watcher: Watcher | None = None
+        self._quoted_logs: set[Path] = set()  # named in a message, so worth keeping
+        self._changed = threading.Condition()
+        self._submitting = 0
+        self._submitted = False
+        self._closed = False
+
+    @property
+    def directory(self) -> Path:
+        shared = self._kwargs.get("shared_temp_directory")
+        return (_here(shared) if shared else state_directory()) / self.run.tag
+
+    def describe(self, pool: str) -> str:
+        security = keys.plan_security(self._kwargs.get("security"), self.directory)
+        protocol = self._scheduler_options(security)["protocol"]
+        contact = Contact(f"{protocol}://SCHEDULER:PORT", security, self._profiling)
+        job = f"{self.run.tag}-1"
+        files = self._files(job, pool, contact)
+        script, description = self._script(pool).render(job, files, contact)
+        return f"{description}\n# {files.script.name}\n{script}" if description else script
+
+    def start(self, say: Callable[[str], None]) -> Endpoint:
+        if self._record:
+            self._remove_everything(30)
+        if self._kind == "pbs":
+            with suppress(QueueError):
+                queue = self._new_queue()
+                if isinstance(queue, PBSProQueue) and queue.is_torque():
+                    self._speak("torque")
+        for pool in self.settings.pools:
+            self.describe(pool)  # so that no pool's mistake shows only hours into the run
+        queue = self._new_queue()
+        if not shutil.which(queue.submit_command[0]):
+            raise ClusterError(
+                f"{queue.submit_command[0]} is not on this machine's PATH. Run the flow where "
+                f"{self.label} accepts jobs, such as a login node, or choose another cluster_class."
+            )
+        security = keys.plan_security(self._kwargs.get("security"), self.directory)
+        with self._changed:
+            if self._closed:
+                raise ClusterError("The run ended before its Dask scheduler started.")
+            self._watcher = Watcher(queue, self.run.tag, self._read_log)
+            orders = SchedulerOrders(
+                self._scheduler_options(security),
+                self._profiling,
+                self._create_files(queue).clean_up_after_death,
+                self._kwargs.get("scheduler_cls"),
+            )
+            scheduler = self.scheduler = SchedulerProcess(orders, self._scheduler_log)
+        endpoint = scheduler.wait_until_up(say, login_node=True)
+        self._contact = Contact(scheduler.contact_address, security, self._profiling)
+        return endpoint
+
+    def submit(self, job: str, pool: str) -> str:
+        with self._changed:
+            if self._closed or not (self._contact and self._watcher):
+                raise SubmitError("The Dask scheduler is not running.")
+            contact, watcher = self._contact, self._watcher
+            self._submitting += 1
+            self._submitted = True
+        try:
+            job_id = self._submit(job, pool, contact)
+            watcher.disowned.discard(job)
+            watcher.jobs[job] = Job(job_id, pool)
+            if self._closed:  # `close` may have given up waiting for this
+                with suppress(QueueError):
+                    watcher.queue.cancel([job_id])
+            return job_id
+        except MaybeSubmitted:
+            watcher.disowned.add(job)
+            raise
+        finally:
+            with self._changed:
+                self._submitting -= 1
+                self._changed.notify_all()
+
+    def query(self) -> Mapping[str, JobStatus]:
+        statuses = self._watcher.poll() if self._watcher else {}
+        return {job: self._with_hint(job, status) for job, status in statuses.items()}
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        if self._watcher:
+            unfinished = self._watcher.unfinished()
+            chosen = [unfinished[name] for name in jobs if name in unfinished]
+            for job in chosen:
+                job.cancelled = True
+            self._watcher.queue.cancel([job.id for job in chosen])
+
+    def job_of(self, worker_name: str) -> str | None:
+        found = re.match(rf"{re.escape(self.run.tag)}-\d+(?=-|$)", str(worker_name))
+        return found[0] if found else None
+
+    def log_tail(self, job: str) -> str:
+        for path in self._logs(job):
+            if tail := logs.quote_end(f"Its log ({path}) ends:", logs.read_end(path)):
+                self._quoted_logs.add(path)
+                return tail
+        return ""
+
+    def explain_lost_scheduler(self) -> str:
+        return self.scheduler.explain() if self.scheduler else super().explain_lost_scheduler()
+
+    def close(self, timeout: float) -> Leftovers:
+        began = time.monotonic()
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._submitting, timeout / 4)
+        return self._remove_everything(timeout - (time.monotonic() - began))
+
+    def _remove_everything(self, timeout: float) -> Leftovers:
+        if not (self._record and self._watcher):
+            return Leftovers(confirmed=True)
+        reserve = min(2.0, timeout / 4)
+        leftovers, unanswered = Leftovers(confirmed=True), self._submitting
+        if self._submitted:
+            known = [job.id for job in self._watcher.unfinished().values()]
+            leftovers = remove_by_tag(self._watcher.queue, self.run.tag, known, timeout - reserve)
+        if unanswered and leftovers.confirmed:
+            leftovers = Leftovers(False, ("a submission that the queue had not answered",), SWEEP)
+        failed = [
+            self._log(name, job.pool)
+            for name, job in list(self._watcher.jobs.items())
+            if getattr(job.status, "cause", None) in _FAILURES
+        ]
+        keep = {*failed, *self._quoted_logs}
+        # The scheduler's process goes last: it would finish this if ours were killed now.
+        self._record.remove_files(jobs_gone=leftovers.confirmed, keep_logs=keep)
+        if self.scheduler:
+            self.scheduler.stop(reserve / 2)
+        return leftovers
+
+    def _submit(self, job: str, pool: str, contact: Contact) -> str:
+        script, files = self._script(pool), self._files(job, pool, contact)
+        text, description = script.render(job, files, contact)
+        submitted = files.script.with_suffix(".sub") if description else files.script
+        try:
+            files.log.parent.mkdir(parents=True, exist_ok=True)
+            keys.write_private(files.script, text, 0o700)
+            if description:
+                keys.write_private(submitted, description)
+        except OSError as error:
+            raise SubmitError(f"The job's files could not be written: {error}") from error
+        stdin = self._kind == "lsf" and script.kwargs.get("use_stdin") is not False
+        pattern = script.template.job_id_pattern
+        return self._new_queue(pool).submit(submitted, stdin=stdin, id_pattern=pattern)
+
+    def _create_files(self, queue: Queue) -> RunRecord:
+        commands = (list(queue.submit_command), list(queue.cancel_command), list(queue.options))
+        run, directory = self.run, self.directory
+        record = RunRecord(
+            run.tag, run.flow_run_id, run.api_url, self._kind, *commands, str(directory)
+        )
+        try:
+            directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            directory.mkdir(mode=0o700, exist_ok=self._record is not None)
+            self._record = record
+            (directory / LOGS).mkdir(exist_ok=True)
+            keys.write_keys(self._kwargs.get("security"), directory)
+        except OSError as error:
+            raise ClusterError(
+                f"The run's directory could not be made: {error}. Set shared_temp_directory in "
+                "cluster_kwargs to a directory that you can write and compute nodes can read."
+            ) from error
+        with suppress(OSError):  # without a home directory there is no sweep, but all else works
+            record.save()
+        return record
+
+    def _speak(self, kind: str) -> None:
+        self._kind = kind
+        self.label = "PBS" if kind == "pbs" else SCHEDULERS[kind][0].label
+        self._scripts: dict[str, JobScript] = {}
+
+    def _script(self, pool: str) -> JobScript:
+        if pool not in self._scripts:
+            dialect, settings = SCHEDULERS[self._kind][1], self.settings
+            self._scripts[pool] = JobScript(dialect, settings.cluster_class, settings.pools[pool])
+        return self._scripts[pool]
+
+    def _new_queue(self, pool: str = DEFAULT_POOL) -> Queue:
+        script = self._script(pool)
+        commands = (script.template.submit_command, script.template.cancel_command)
+        return SCHEDULERS[self._kind][0](*commands, script.dialect.queue_options())
+
+    def _scheduler_options(self, security: Any) -> dict[str, Any]:
+        kwargs = self._kwargs
+        given = {key: kwargs[key] for key in ("host", "dashboard_address") if kwargs.get(key)}
+        given |= kwargs.get("scheduler_options") or {}
+        if kwargs.get("interface") and not given.keys() & {"host", "interface"}:
+            given["interface"] = kwargs["interface"]
+        return scheduler_options(given, kwargs.get("protocol"), security)
+
+    @property
+    def _kwargs(self) -> Mapping[str, Any]:
+        return self._script(DEFAULT_POOL).kwargs
+
+    @property
+    def _profiling(self) -> bool:
+        return self.settings.performance_report_path is not None
+
+    @property
+    def _scheduler_log(self) -> Path:
+        return self.directory / LOGS / "scheduler.log"
+
+    def _files(self, job: str, pool: str, contact: Contact) -> JobFiles:
+        key_files = list(dict.fromkeys(contact.key_options().values()))
+        ours = [path for path in key_files if Path(path).parent == self.directory]
+        return JobFiles(self.directory / f"{job}.sh", self._log(job, pool), ours)
+
+    def _log(self, job: str, pool: str) -> Path:
+        chosen = self._script(pool).kwargs.get("log_directory")
+        return (_here(chosen) if chosen else self.directory / LOGS) / f"{job}.log"
+
+    def _logs(self, name: str) -> list[Path]:
+        job = self._watcher.jobs.get(name) if self._watcher else None
+        if job is None:
+            return []
+        dialect = self._script(job.pool).dialect
+        return [self._log(name, job.pool), *dialect.other_logs(job.id, dialect.job_name(name))]
+
+    def _read_log(self, job: str) -> str:
+        return "\n".join(logs.read_end(path) for path in self._logs(job))
+
+    def _with_hint(self, job: str, status: JobStatus) -> JobStatus:
+        if isinstance(status, Ended) and status.cause is Cause.CRASH:
+            paths = self._logs(job)
+            if not any(os.path.exists(path) for path in paths):
+                hint = (
+                    f"; it left no log in {paths[0].parent}. If compute nodes cannot reach that, "
+                    "set shared_temp_directory and log_directory to places that they can"
+                )
+                return replace(status, evidence=status.evidence + hint)
+        return status
+
+
+def _here(path: object) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(str(path)))).absolute()

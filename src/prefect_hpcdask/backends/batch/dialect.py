@@ -1,0 +1,150 @@
+"""A batch scheduler's directives. dask-jobqueue writes most; a dialect corrects and adds."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from prefect_hpcdask.backends.batch import quoting
+from prefect_hpcdask.errors import SettingsError
+
+if TYPE_CHECKING:
+    from prefect_hpcdask.private.jobqueue import JobTemplate
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one job asks of the queue."""
+
+    cores: int
+    memory: int
+    walltime: float | None
+    gpus: int
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    script: Path
+    log: Path
+    keys: Sequence[str] = ()
+
+
+class Dialect:
+    cluster_class: ClassVar[str]  # in dask_jobqueue
+    prefix: ClassVar[str]
+    name_options: ClassVar[tuple[str, ...]]
+    output_options: ClassVar[tuple[str, ...]] = ("-o", "-e")
+    walltime_directive: ClassVar[str]  # a pattern
+    gpu_directive: ClassVar[str] = "gpu"  # a pattern that shows that the user asks for GPUs
+    mapping: ClassVar[bool] = False  # the header is a file of its own, of keys and values
+    exports: ClassVar[tuple[str, ...]] = ()  # lines before the prologue
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.users_name = ""
+        self.users_output: list[str] = []
+        self.lines: list[str] = []
+
+    def keywords(self) -> dict[str, Any]:
+        """What the dask-jobqueue class is given instead of the user's values."""
+        kwargs, walltime = self.request.kwargs, self.request.walltime
+        names = [key for key in ("queue", "account", "project") if kwargs.get(key) is not None]
+        keywords: dict[str, Any] = {key: self.text(kwargs[key], key) for key in names}
+        for key in ("resource_spec", "job_mem", "shebang"):
+            quoting.one_line(kwargs.get(key), key)
+        if walltime:
+            keywords["walltime"] = self.walltime(math.ceil(walltime))
+        return keywords
+
+    def walltime(self, seconds: int) -> str:
+        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+    def text(self, value: object, what: str) -> str:
+        """One word of a directive."""
+        text = quoting.one_line(value, what)
+        if quoting.PLAIN.fullmatch(text):
+            return text
+        if re.search(r"""["'\\$`#]""", text):
+            raise SettingsError(
+                f"{what}={text!r} cannot be written in a {self.prefix} directive. Remove its "
+                "quotes, backslashes, $ and #, or write the line in job_extra_directives."
+            )
+        return f'"{text}"'
+
+    def corrected(self, written: list[str], extra: str, shebang: str) -> list[str]:
+        """dask-jobqueue's directives, with what they lack. `extra` is the user's own."""
+        return written
+
+    def gpu_request(self, gpus: int) -> str:
+        raise NotImplementedError
+
+    def output(self, log: Path) -> list[str]:
+        # The script writes its own log, which unlike the queue's can be read while the job runs.
+        return [f"{option} /dev/null" for option in self.output_options]
+
+    def queue_options(self) -> list[str]:
+        return []
+
+    def other_logs(self, job_id: str, name: str) -> list[Path]:
+        """Where the scheduler writes, if the user chose that."""
+        return []
+
+    def adopt(self, template: "JobTemplate") -> None:
+        """Work out the directives that all of a pool's jobs share."""
+        given = "\n".join(f"{self.prefix} {line}" for line in template.extra_directives)
+        own = given.splitlines()
+        ours = _option((*self.name_options, *self.output_options))
+        written = [line for line in template.header if line not in own and not ours.search(line)]
+        if not self.request.walltime:
+            written = [re.sub(self.walltime_directive, "", line) for line in written]
+        written = self.corrected(written, given, template.shebang)
+        asked = f"{given} {self.request.kwargs.get('resource_spec') or ''}"
+        if self.request.gpus and not re.search(self.gpu_directive, asked):
+            written = self.with_gpus(written, self.request.gpus)
+        skips = self.request.kwargs.get("job_directives_skip") or ()
+        written = [line for line in written if not any(skips_line(s, line) for s in skips)]
+        name = _option(self.name_options)
+        self.users_name = "".join(name.findall(given)[-1:])
+        self.users_output = _option(self.output_options).findall(given)
+        lines = (line.rstrip() for line in [*written, *(name.sub("", line) for line in own)])
+        self.lines = [line for line in lines if line not in ("", self.prefix)]
+
+    def with_gpus(self, written: list[str], gpus: int) -> list[str]:
+        return [*written, f"{self.prefix} {self.gpu_request(gpus)}"]
+
+    def job_name(self, job: str) -> str:
+        """The tag always ends the name, whatever the user calls the job."""
+        given = self.users_name or self.request.kwargs.get("job_name") or ""
+        plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", str(given))[:40]
+        plain = re.sub(r"^[^A-Za-z]+|_+$", "", plain)  # some queues want a letter first
+        return f"{plain}-{job}" if plain not in ("", "dask-worker") else job
+
+    def header(self, job: str, files: JobFiles) -> list[str]:
+        ours = [f"{self.name_options[0]} {self.job_name(job)}"]
+        if not self.users_output:
+            ours += self.output(files.log)
+        return [*(f"{self.prefix} {line}" for line in ours), *self.lines]
+
+
+def skips_line(skip: str, line: str) -> bool:
+    """Whole words only: "-n" is not in "big-nodes", nor "--mem" in "--mem-per-cpu"."""
+    skip = skip.strip()
+    before = r"(?<![\w-])-{0,2}" if re.match(r"[\w-]", skip) else ""
+    after = r"(?![\w-])" if re.search(r"\w$", skip) else ""
+    return bool(skip and re.search(before + re.escape(skip) + after, line))
+
+
+def mebibytes(nbytes: float) -> int:
+    return math.ceil(nbytes / MIB)
+
+
+def _option(options: Sequence[str]) -> re.Pattern[str]:
+    """Matches any of the options, and captures its value."""
+    longest_first = sorted(options, key=len, reverse=True)
+    spelt = "|".join(o + ("[= ]+" if o.startswith("--") else " *") for o in longest_first)
+    return re.compile(rf""" (?:{spelt})("[^"]*"|'[^']*'|\S+)""")

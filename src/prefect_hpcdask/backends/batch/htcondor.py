@@ -1,0 +1,188 @@
+"""HTCondor."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from prefect_hpcdask.backends.base import QueueError
+from prefect_hpcdask.backends.batch import quoting
+from prefect_hpcdask.backends.batch.dialect import Dialect, JobFiles, mebibytes
+from prefect_hpcdask.backends.batch.queue import Entry, Queue, exited, since, unreadable
+from prefect_hpcdask.core.jobs import Cause, Ended, Held, JobStatus, Pending, Running
+
+if TYPE_CHECKING:
+    from prefect_hpcdask.private.jobqueue import JobTemplate
+
+_ATTRIBUTES = (
+    "ClusterId,ProcId,HPCDaskJob,JobStatus,RemoteHost,JobCurrentStartExecutingDate,NumJobStarts,"
+    "AllowedExecuteDuration,HoldReason,HoldReasonCode,LastHoldReason,LastHoldReasonCode,"
+    "RemoveReason,ExitCode,ExitBySignal,ExitSignal,LastVacateTime,LastRejMatchReason"
+)
+_IDLE, _REMOVED, _COMPLETED, _HELD = 1, 3, 4, 5
+_HOLD_CODES = {1: Cause.CANCELLED, 34: Cause.MEMORY, 46: Cause.WALLTIME, 47: Cause.WALLTIME}
+_SPOOLING = 16
+# A job that starts after its run is held, because its files are gone. This clears it.
+_ORPHANED = "JobStatus == 5 && HoldReasonCode != 1 && time() - EnteredCurrentStatus > 300"
+
+
+class HTCondorQueue(Queue):
+    label = "HTCondor"
+    programs = ("condor_submit", "condor_rm")
+    job_id = r"submitted to cluster (?P<job_id>\d+)"
+    transient = (
+        r"MAX_JOBS_(PER_OWNER|SUBMITTED)|Failed to connect|Can't find address|timed out"
+        r"|temporarily"
+    )
+    already_gone = r"not found|Couldn't find|already (marked|completed)|marked for removal"
+    fixes: ClassVar[Mapping[str, str]] = {"parse error": "Check job_extra_directives."}
+    history_delay = 5
+
+    def entries(self, tag: str, ids: Collection[str] | None = None) -> list[Entry]:
+        ads = self._ads("condor_q", "-constraint", f'regexp("{tag}", HPCDaskJob)')
+        return [Entry(str(ad["ClusterId"]), ad["HPCDaskJob"], _status(ad)) for ad in ads]
+
+    def history(self, tag: str, ids: Collection[str]) -> Mapping[str, Ended]:
+        wanted = f"member(ClusterId, {{{', '.join(_number(job_id) for job_id in ids)}}})"
+        ads = self._ads("condor_history", "-constraint", wanted, "-match", str(len(ids)))
+        return {str(ad["ClusterId"]): _end(ad) for ad in ads}
+
+    def diagnose(self, job_id: str) -> Pending | None:
+        analysis = self.ask("condor_q", "-better-analyze", job_id)
+        counts = re.search(
+            r"Of (\d+) (?:machines|slots).*?(\d+) are rejected by your", analysis, re.S
+        )
+        if not counts:
+            return None
+        reason = f"{counts[2]} of {counts[1]} slots do not meet its requirements"
+        # A busy node refuses a job for now. Only one that would refuse it when empty counts.
+        with suppress(QueueError, ValueError):
+            asked = self.ask("condor_q", job_id, "-af", "RequestCpus", "RequestMemory").split()
+            answer = self.run(["condor_status", "-af", "TotalCpus", "TotalMemory"])
+            nodes = [[float(n) for n in line.split()] for line in answer.out.splitlines()]
+            cores, memory = map(float, asked)
+            if nodes and not any(cores <= node[0] and memory <= node[1] for node in nodes):
+                hopeless = (
+                    f"No node has {cores:g} cores and {memory:,.0f} MiB. Lower cores or memory."
+                )
+                return Pending(reason, hopeless=hopeless)
+        return Pending(reason if counts[2] != "0" else "waiting for a free slot")
+
+    def _ads(self, program: str, *arguments: str) -> list[dict[str, Any]]:
+        output = self.ask(program, *arguments, "-json", "-attributes", _ATTRIBUTES)
+        try:
+            return list(json.loads(output.strip() or "[]"))
+        except ValueError:
+            raise unreadable(program, output) from None
+
+
+def _number(job_id: str) -> str:
+    return job_id.partition(".")[0]
+
+
+def _status(ad: Mapping[str, Any]) -> JobStatus:
+    state, starts = ad["JobStatus"], ad.get("NumJobStarts") or 0
+    if state == _HELD and ad.get("HoldReasonCode") != _SPOOLING:
+        reason = ad.get("HoldReason") or "no reason given"
+        return Held(_hold_cause(ad.get("HoldReasonCode"), reason), f"held: {reason}")
+    if state in (_IDLE, _HELD):
+        again = Cause.PREEMPTION if ad.get("LastVacateTime") else Cause.UNKNOWN
+        reason = (ad.get("LastRejMatchReason") or "").strip()
+        return Pending(reason, requeued=again if starts else None)
+    if state == _COMPLETED:
+        return _end(ad)
+    # A removed job is listed until its processes are gone.
+    elapsed, limit = since(ad.get("JobCurrentStartExecutingDate")), ad.get("AllowedExecuteDuration")
+    if state == _REMOVED and not starts and elapsed is None:
+        return Pending("being removed")
+    left = max(0.0, limit - elapsed) if isinstance(limit, int) and elapsed is not None else None
+    host = (ad.get("RemoteHost") or "").rpartition("@")[2]
+    return Running(host, elapsed, left, max(0, starts - 1))
+
+
+def _end(ad: Mapping[str, Any]) -> Ended:
+    if ad.get("JobStatus") != _REMOVED:
+        return exited(ad.get("ExitCode") or 0, ad["ExitSignal"] if ad.get("ExitBySignal") else 0)
+    reason = ad.get("RemoveReason") or "no reason given"
+    if "condor_rm" in reason:
+        return Ended(Cause.CANCELLED, f"removed {reason}")
+    if held := ad.get("LastHoldReason"):
+        return Ended(_hold_cause(ad.get("LastHoldReasonCode"), held), f"held: {held}")
+    return Ended(_hold_cause(None, reason, Cause.CANCELLED), f"removed: {reason}")
+
+
+def _hold_cause(code: Any, reason: str, otherwise: Cause = Cause.UNKNOWN) -> Cause:
+    if code in _HOLD_CODES:
+        return _HOLD_CODES[code]
+    if re.search(r"memory", reason, re.IGNORECASE):  # a site's own policy has no code of its own
+        return Cause.MEMORY
+    return Cause.WALLTIME if re.search(r"wall ?time|run ?time", reason, re.I) else otherwise
+
+
+class HTCondorDialect(Dialect):
+    cluster_class = "HTCondorCluster"
+    mapping = True
+
+    def keywords(self) -> dict[str, Any]:
+        return {"disk": self.request.kwargs.get("disk") or "1GiB"}
+
+    def adopt(self, template: "JobTemplate") -> None:
+        request = self.request
+        given = {_key(key): f"{key} = {value}" for key, value in template.extra_directives.items()}
+        written = {_key(line.partition("=")[0]): line for line in template.header}
+        for key in ("batchname", "logdirectory", "output", "error", "log"):
+            written.pop(key, None)
+        written["requestmemory"] = f"RequestMemory = {mebibytes(request.memory)}"
+        if request.walltime:
+            limit = math.ceil(request.walltime)
+            written["allowedexecuteduration"] = f"allowed_execute_duration = {limit}"
+        if request.gpus:
+            written["requestgpus"] = f"request_gpus = {request.gpus}"
+        written["periodicremove"] = f"periodic_remove = {_ORPHANED}"
+        written["notification"] = "notification = never"
+        for skip in request.kwargs.get("job_directives_skip") or ():
+            written.pop(_key(skip), None)
+        self._inputs = given.pop("transferinputfiles", "").partition("=")[2].strip()
+        self.users_name = given.pop("batchname", "").partition("=")[2].strip()
+        self.users_output = [given[key] for key in ("output", "error") if key in given]
+        settings = written | given
+        for key in ("transferinputfiles", "batchname"):
+            settings.pop(key, None)
+        self._transfers = not settings.get("shouldtransferfiles", "").lower().endswith("no")
+        if self._transfers:  # or the workers' scratch files would be copied home
+            settings.setdefault("transferoutputfiles", 'transfer_output_files = ""')
+        if self.users_output:
+            settings.setdefault("output", "output = /dev/null")
+            settings.setdefault("error", "error = /dev/null")
+        self.lines = list(settings.values())
+
+    def header(self, job: str, files: JobFiles) -> list[str]:
+        lines = [
+            f"batch_name = {self.job_name(job)}",
+            f'MY.HPCDaskJob = "{job}"',
+            f"executable = {_path(files.script)}",
+        ]
+        if not self.users_output:
+            lines += [f"{stream} = {_path(files.log)}" for stream in ("output", "error")]
+        keys = [_path(key) for key in files.keys if "," not in key and self._transfers]
+        if inputs := ", ".join(filter(None, [self._inputs, *keys])):
+            lines.append(f"transfer_input_files = {inputs}")
+        return [*lines, *self.lines]
+
+    def queue_options(self) -> list[str]:
+        words = self.request.kwargs.get("submit_command_extra") or []
+        flags = {"-name": "-name", "-remote": "-name", "-pool": "-pool"}
+        pairs = pairwise(words)
+        return [word for flag, value in pairs if flag in flags for word in (flags[flag], value)]
+
+
+def _key(name: str) -> str:
+    """HTCondor ignores case, and knows most commands with and without underscores."""
+    return name.strip().lower().replace("_", "")
+
+
+def _path(path: object) -> str:
+    return quoting.one_line(path, "A directory's name").replace("$", "$(DOLLAR)")

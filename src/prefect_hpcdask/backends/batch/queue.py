@@ -1,0 +1,211 @@
+"""A batch scheduler's commands: submit, list, explain and cancel."""
+
+import os
+import pwd
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from prefect_hpcdask.backends import logs
+from prefect_hpcdask.backends.base import QueueError, SubmitError
+from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus, Pending
+from prefect_hpcdask.wording import duration
+
+TAG = r"hpcdask-[0-9a-f]{10}"
+TIMEOUT = 60.0
+_IDS_A_COMMAND = 500
+
+
+class NotInstalled(QueueError):
+    pass
+
+
+class MaybeSubmitted(SubmitError):
+    """No id came back, yet the job may be in the queue."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    name: str  # the queue's name for the job: ours, perhaps after one of the user's
+    status: JobStatus
+
+    def job(self, tag: str) -> str | None:
+        """Our name for it, if it carries this tag."""
+        found = re.search(rf"(?:^|-)({re.escape(tag)}-\d+)$", self.name)
+        return found[1] if found else None
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def words(self) -> str:
+        said = (self.err.strip() or self.out.strip())[-1500:]
+        return said or logs.how_it_ended(self.status)
+
+
+@dataclass
+class Queue(ABC):
+    """Every method that runs a command raises `QueueError` if it learned nothing."""
+
+    submit_command: Sequence[str]
+    cancel_command: Sequence[str]
+    options: Sequence[str] = ()  # which cluster or schedd to ask
+    timeout: float = TIMEOUT
+
+    label: ClassVar[str]
+    programs: ClassVar[tuple[str, str]]  # the usual submit and cancel commands
+    job_id: ClassVar[str]  # finds the id in what the submit command prints
+    transient: ClassVar[str]  # rejections that pass with time
+    already_gone: ClassVar[str]  # complaints of the cancel command that are no failure
+    fixes: ClassVar[Mapping[str, str]] = {}  # what to do about other rejections
+    history_delay: ClassVar[float] = 0  # how long a job may take to appear in `history`
+
+    @abstractmethod
+    def entries(self, tag: str, ids: Collection[str] | None = None) -> list[Entry]:
+        """This user's jobs: at least those whose name holds `tag`, or else those with `ids`."""
+
+    def history(self, tag: str, ids: Collection[str]) -> Mapping[str, Ended]:
+        """How jobs ended that `entries` no longer lists."""
+        return {}
+
+    def diagnose(self, job_id: str) -> Pending | None:
+        """Why a job waits, where `entries` does not say."""
+        return None
+
+    def refine(self, status: JobStatus, log: str) -> JobStatus:
+        """A better cause, from what the scheduler wrote to the job's log."""
+        return status
+
+    def submit(self, script: Path, *, stdin: bool = False, id_pattern: str | None = None) -> str:
+        program = self.submit_command[0]
+        try:
+            if stdin:
+                answer = self.run(self.submit_command, stdin=script.read_bytes())
+            else:
+                answer = self.run([*self.submit_command, *self.submit_arguments(script)])
+        except NotInstalled as error:
+            raise SubmitError(str(error)) from None
+        except QueueError as error:
+            raise MaybeSubmitted(str(error), transient=True) from None
+        if answer.status:
+            said = "\n".join(filter(None, (answer.err.strip(), answer.out.strip())))[-1500:]
+            message = f"{program} refused the job: {said or answer.words}"
+            if re.search(self.transient, said, re.IGNORECASE):
+                raise MaybeSubmitted(message, transient=True)
+            fixes = [fix for sign, fix in self.fixes.items() if re.search(sign, said, re.I)]
+            raise SubmitError("\n".join([message, *fixes[:1]]))
+        for pattern in filter(None, (self.job_id, id_pattern)):
+            if found := re.search(pattern, answer.out, re.MULTILINE):
+                return found["job_id"]
+        raise MaybeSubmitted(f"{program} printed no job id: {answer.words}")
+
+    def submit_arguments(self, script: Path) -> list[str]:
+        return [str(script)]
+
+    def cancel(self, ids: Collection[str]) -> None:
+        # To some queues no id, or 0, means every job of this user.
+        valid = sorted(job_id for job_id in ids if re.search("[1-9]", job_id))
+        failures = []
+        for start in range(0, len(valid), _IDS_A_COMMAND):
+            answer = self.run([*self.cancel_command, *valid[start : start + _IDS_A_COMMAND]])
+            lines = (answer.err.strip() or answer.out.strip()).splitlines()
+            harmless = lines and all(re.search(self.already_gone, line, re.I) for line in lines)
+            if answer.status and not harmless:
+                failures.append(answer.words)
+        if failures:
+            raise QueueError(f"{self.cancel_command[0]} failed: {failures[0]}")
+
+    def removal_command(self, ids: Collection[str]) -> str:
+        return shlex.join([*self.cancel_command, *sorted(ids)])
+
+    def ask(self, program: str, *arguments: str, harmless: str | None = None) -> str:
+        """A query's output. A failure whose every line matches `harmless` is none."""
+        answer = self.run([self._beside_submit(program), *self.options, *arguments])
+        lines = (answer.err.strip() or answer.out.strip()).splitlines()
+        excused = harmless and lines and all(re.search(harmless, line, re.I) for line in lines)
+        if answer.status and not excused:
+            raise QueueError(f"{program} failed: {answer.words}")
+        return answer.out
+
+    def run(self, command: Sequence[str], stdin: bytes = b"") -> Answer:
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=self.environment(command[0] == self.submit_command[0]),
+                start_new_session=True,  # Ctrl-C must not cut a submission or a cancellation
+            )
+        except (FileNotFoundError, PermissionError):
+            raise NotInstalled(
+                f"{command[0]} is not on this machine's PATH. Run the flow where {self.label} "
+                "accepts jobs, such as a login node, or choose another cluster_class."
+            ) from None
+        except OSError as error:
+            raise QueueError(f"{command[0]} could not be run: {error}") from None
+        try:
+            out, err = process.communicate(stdin, self.timeout)
+        except subprocess.TimeoutExpired:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGKILL)
+                process.communicate(timeout=0.2)
+            raise QueueError(f"{command[0]} gave no answer in {duration(self.timeout)}") from None
+        return Answer(
+            process.returncode, out.decode(errors="replace"), err.decode(errors="replace")
+        )
+
+    def environment(self, submitting: bool) -> dict[str, str]:
+        return dict(os.environ)
+
+    def _beside_submit(self, program: str) -> str:
+        directory = os.path.dirname(self.submit_command[0])
+        return (shutil.which(program, path=directory) if directory else None) or program
+
+
+def user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return os.environ.get("USER", str(os.getuid()))
+
+
+def seconds(clock: str | None) -> float | None:
+    """[days-][[hours:]minutes:]seconds, or None for words such as UNLIMITED."""
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(?:(\d+):)?(\d+):)?(\d+)", (clock or "").strip())
+    if not found:
+        return None
+    units = (86400, 3600, 60, 1)
+    return float(
+        sum(int(part or 0) * unit for part, unit in zip(found.groups(), units, strict=True))
+    )
+
+
+def since(timestamp: object) -> float | None:
+    known = str(timestamp).isdigit() and int(str(timestamp)) > 0
+    return max(0.0, time.time() - int(str(timestamp))) if known else None
+
+
+def exited(status: int, signal_number: int = 0) -> Ended:
+    """The end of a job for which the queue itself takes no blame."""
+    if signal_number:
+        return Ended(Cause.CRASH, logs.killed_by(signal_number))
+    return Ended(Cause.CRASH if status else Cause.UNKNOWN, f"exited with status {status}")
+
+
+def unreadable(program: str, output: str) -> QueueError:
+    return QueueError(f"{program} printed something unexpected: {output.strip()[:300]!r}")

@@ -1,0 +1,57 @@
+"""Users' names and paths, kept as text in a job script."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+
+from prefect_hpcdask.errors import SettingsError
+
+PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+_VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::?-[\w./-]*)?\})", re.ASCII)
+
+
+def one_line(value: object, what: str) -> str:
+    # Quotes would not help: some schedulers read directives from any line of the script.
+    text = str(value)
+    if _CONTROL.search(text):
+        raise SettingsError(f"{what} holds a line break or control character: {text!r}. Remove it.")
+    return text
+
+
+def literal(value: object, what: str) -> str:
+    """One shell word in which nothing is expanded."""
+    return shlex.quote(one_line(value, what))
+
+
+def for_node(value: object, what: str) -> str:
+    """One shell word in which the compute node expands `~` and variables, and nothing else."""
+    text = re.sub(r"^~(?=/|$)", "${HOME}", one_line(value, what))
+    parts = [part for part in _VARIABLE.split(text) if part]
+    return "".join(f'"{p}"' if _VARIABLE.fullmatch(p) else shlex.quote(p) for p in parts) or "''"
+
+
+def command_words(value: str | Iterable[object], what: str) -> list[str]:
+    """A command given as a list, as a path, or as words in one string."""
+    if not isinstance(value, str | os.PathLike):
+        return [str(word) for word in value]
+    text = one_line(value, what)
+    return [text] if os.path.exists(text) else _split(text, what)
+
+
+def argument_words(arguments: Iterable[object], what: str) -> list[str]:
+    """dask-jobqueue joins these for a shell, so people write "--resources GPU=1" as one item."""
+    words = []
+    for argument in arguments:
+        text = one_line(argument, what)
+        shell_style = re.fullmatch(r"""--[\w-]+( +.*|=["'].*)|"[^"]*"|'[^']*'""", text)
+        words += _split(text, what) if shell_style else [text]
+    return words
+
+
+def _split(text: str, what: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise SettingsError(f"{what} has a quote that is not closed: {text!r}.") from None

@@ -1,0 +1,132 @@
+"""A run's files: a private directory that compute nodes read, and the record that `sweep` reads."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import psutil
+
+from prefect_hpcdask.backends.base import Leftovers
+from prefect_hpcdask.backends.batch.queue import TAG, Queue
+from prefect_hpcdask.backends.batch.removal import remove_by_tag
+from prefect_hpcdask.backends.batch.schedulers import SCHEDULERS
+
+VERSION = 1
+LOGS = "logs"
+
+
+def state_directory() -> Path:
+    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(base, "prefect-hpcdask").absolute()
+
+
+def process_space() -> str:
+    """Equal for two processes only if a process id means the same to both."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return " ".join(parts)
+
+
+def _start_of(pid: int) -> float:
+    # Counted from boot, so that setting the clock does not change it.
+    return float(psutil.Process(pid).create_time() - psutil.boot_time())
+
+
+@dataclass
+class RunRecord:
+    """Proof that we submitted the jobs with this tag. It lasts until they are confirmed gone."""
+
+    tag: str
+    flow_run_id: str | None
+    api_url: str | None
+    scheduler: str
+    submit_command: list[str]
+    cancel_command: list[str]
+    options: list[str]
+    directory: str
+    closed: bool = False  # the run has ended, though its process may live on
+    process_space: str = field(default_factory=process_space)
+    pid: int = field(default_factory=os.getpid)
+    pid_started: float = field(default_factory=lambda: _start_of(os.getpid()))
+    version: int = VERSION
+
+    @property
+    def path(self) -> Path:
+        return state_directory() / f"{self.tag}.json"
+
+    def queue(self) -> Queue:
+        return SCHEDULERS[self.scheduler][0](self.submit_command, self.cancel_command, self.options)
+
+    def save(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        draft.touch(mode=0o600)
+        draft.write_text(json.dumps(asdict(self), indent=1))
+        draft.replace(self.path)
+
+    def owner_alive(self) -> bool | None:
+        if self.closed:
+            return False
+        if self.process_space != process_space():
+            return None
+        try:
+            dead = psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+            return not dead and abs(_start_of(self.pid) - self.pid_started) < 5
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.Error:
+            return None
+
+    def remove_files(self, *, jobs_gone: bool, keep_logs: Collection[Path] = ()) -> None:
+        """The keys go in any case. The record stays for `sweep` while jobs may remain."""
+        directory = Path(self.directory)
+        kept = [log for log in keep_logs if directory in log.parents and log.exists()]
+        if not kept:
+            shutil.rmtree(directory, ignore_errors=True)
+        for path in list(directory.rglob("*")):
+            if path not in kept:
+                with suppress(OSError):  # the directory of logs
+                    path.unlink()
+        with suppress(OSError):
+            if jobs_gone:
+                self.path.unlink(missing_ok=True)
+            else:
+                self.closed = True
+                self.save()
+
+    def clean_up(self, timeout: float = 60) -> Leftovers:
+        leftovers = remove_by_tag(self.queue(), self.tag, (), timeout)
+        self.remove_files(jobs_gone=leftovers.confirmed)
+        return leftovers
+
+    def clean_up_after_death(self) -> None:
+        remove_by_tag(self.queue(), self.tag, (), 60)
+        time.sleep(2)  # a submission may have been under way
+        self.clean_up(300)
+
+
+def records() -> Iterator[RunRecord | Path]:
+    """This user's records. A path stands for one that this version cannot read."""
+    for path in sorted(state_directory().glob("hpcdask-*.json")):
+        try:
+            record = RunRecord(**json.loads(path.read_text()))
+            sound = (
+                record.version == VERSION
+                and record.scheduler in SCHEDULERS
+                and re.fullmatch(TAG, record.tag)
+                and path.stem == record.tag == Path(record.directory).name
+            )
+        except FileNotFoundError:
+            continue  # its run has just ended
+        except (OSError, ValueError, TypeError):
+            sound = False
+        yield record if sound else path

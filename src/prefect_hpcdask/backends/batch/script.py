@@ -1,0 +1,161 @@
+"""The job script of one pool."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask_jobqueue
+from distributed import Security
+
+from prefect_hpcdask.backends.batch import quoting
+from prefect_hpcdask.backends.batch.dialect import Dialect, JobFiles, Request
+from prefect_hpcdask.backends.batch.quoting import for_node, literal
+from prefect_hpcdask.backends.processes.job_main import DASK_WORKER
+from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.private import jobqueue
+from prefect_hpcdask.settings.resolved import PoolSettings
+
+_OURS = ("launcher", "gpus")
+_MAIN = "prefect_hpcdask.backends.processes.job_main"
+# Unlike `set -e`, this ignores what fails harmlessly inside `module` or a sourced file.
+_BASH_GUARD = """\
+prologue_failed() {
+    [ "${#BASH_SOURCE[@]}" -gt 2 ] && return
+    echo "prefect-hpcdask: job_script_prologue failed with status $1 at: $2" >&2
+    exit "$1"
+}
+trap 'prologue_failed $? "$BASH_COMMAND"' ERR"""
+_POSIX_GUARD = """\
+trap 'echo "prefect-hpcdask: job_script_prologue failed with status $?" >&2' EXIT
+set -e"""
+
+
+@dataclass(frozen=True)
+class Contact:
+    """How a job's workers reach the run."""
+
+    address: str
+    security: Security | None
+    profiling: bool = False
+
+    def key_options(self) -> dict[str, str]:
+        tls = self.security.get_tls_config_for_role("worker") if self.security else {}
+        names = [name for name in ("ca_file", "cert", "key") if tls.get(name)]
+        return {f"--tls-{name.replace('_', '-')}": str(tls[name]) for name in names}
+
+
+class JobScript:
+    def __init__(self, dialect: type[Dialect], cluster_class: Any, pool: PoolSettings) -> None:
+        self._pool = pool
+        plan = pool.plan
+        cluster_class = cluster_class or getattr(dask_jobqueue, dialect.cluster_class)
+        given = {key: value for key, value in pool.cluster_kwargs.items() if key not in _OURS}
+        try:
+            self.kwargs = jobqueue.cluster_keywords(cluster_class, given)
+            cores = self.kwargs.get("cores") or plan.threads * plan.workers_per_job
+            memory = given.get("memory") or (plan.memory or 0) * plan.workers_per_job
+            self.dialect = dialect(Request(cores, memory, plan.walltime, pool.gpus, self.kwargs))
+            keywords = {k: v for k, v in self.kwargs.items() if k not in ("walltime", "job_name")}
+            keywords |= {"cores": cores, "memory": memory, **self.dialect.keywords()}
+            job_class = self.kwargs["job_cls"]
+            self.template = jobqueue.job_template(job_class, keywords, mapping=dialect.mapping)
+        except SettingsError:
+            raise
+        except (TypeError, ValueError, KeyError) as error:
+            raise SettingsError(
+                f"{cluster_class.__name__} does not accept these cluster_kwargs: {error}"
+            ) from error
+        if re.search(r"\b(t?csh|fish)\b", self.template.shebang):
+            raise SettingsError(
+                f"shebang={self.template.shebang!r} is not a POSIX shell. Use "
+                "'#!/usr/bin/env bash', and write job_script_prologue for it."
+            )
+        self.dialect.adopt(self.template)
+
+    def render(self, job: str, files: JobFiles, contact: Contact) -> tuple[str, str | None]:
+        """The shell script, and HTCondor's submit file if this is HTCondor."""
+        header = self.dialect.header(job, files)
+        sections = [
+            [self.template.shebang, *([] if self.dialect.mapping else header)],
+            [*self._keep_log(files), *self._leave_if_late(files), *self.dialect.exports],
+            self._prologue(),
+            [f"exec {self._worker_command(job, contact)}"],
+        ]
+        script = "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+        return script, "\n".join([*header, "queue", ""]) if self.dialect.mapping else None
+
+    def _keep_log(self, files: JobFiles) -> list[str]:
+        log, directory = (literal(p, "log_directory") for p in (files.log, files.log.parent))
+        if self.dialect.users_output and self._is_bash:
+            return [f"[ -w {directory} ] && exec > >(tee -a {log}) 2>&1"]
+        if self.dialect.mapping and not self.dialect.users_output:
+            return []  # HTCondor streams it home
+        return [f"[ -w {directory} ] && exec >>{log} 2>&1"]
+
+    def _leave_if_late(self, files: JobFiles) -> list[str]:
+        if not files.keys or self.dialect.mapping:
+            return []
+        return [
+            f"if [ ! -r {literal(files.keys[-1], 'shared_temp_directory')} ]; then",
+            "    echo 'prefect-hpcdask: the run is over, or this node cannot read its keys.' >&2",
+            "    exit 1",
+            "fi",
+        ]
+
+    def _prologue(self) -> list[str]:
+        if not self.template.prologue:
+            return []
+        return [_BASH_GUARD if self._is_bash else _POSIX_GUARD, *self.template.prologue]
+
+    @property
+    def _is_bash(self) -> bool:
+        return bool(re.search(r"\bbash\b", self.template.shebang))
+
+    def _worker_command(self, job: str, contact: Contact) -> str:
+        kwargs, plan = self.kwargs, self._pool.plan
+        launcher = quoting.command_words(
+            self._pool.cluster_kwargs.get("launcher") or (), "launcher"
+        )
+        words = [for_node(word, "launcher") for word in launcher]
+        if python := kwargs.get("python"):
+            words += [for_node(word, "python") for word in quoting.command_words(python, "python")]
+        else:
+            words.append(literal(sys.executable, "The path of Python"))
+        command = kwargs.get("worker_command") or DASK_WORKER
+        words += ["-m", _MAIN]
+        if self._pool.gpus:
+            words += ["--gpus", str(self._pool.gpus), "--workers", str(plan.workers_per_job)]
+        if contact.profiling:
+            words.append("--profiling")
+        if command != DASK_WORKER:
+            words += ["--command", literal(command, "worker_command")]
+        words.append(literal(contact.address, "The scheduler's address"))
+        lines = [" ".join(words), *self._worker_options(job, contact, command == DASK_WORKER)]
+        return " \\\n    ".join(lines)
+
+    def _worker_options(self, job: str, contact: Contact, stock: bool) -> list[str]:
+        kwargs, plan = self.kwargs, self._pool.plan
+        sizes = f"--name {literal(job, 'job')} --nthreads {plan.threads}"
+        lines = [f"{sizes} --memory-limit {plan.memory or 0}"]
+        if stock:
+            nanny = "--no-nanny" if kwargs.get("nanny") is False else "--nanny"
+            lines += [
+                f"--nworkers {plan.workers_per_job} {nanny}",
+                "--no-dashboard --dashboard-address 127.0.0.1:0",
+            ]
+        named: Mapping[str, Any] = {
+            "death_timeout": kwargs.get("death_timeout") or 60,
+            "local_directory": kwargs.get("local_directory"),
+            "interface": kwargs.get("interface"),
+        }
+        lines += [f"--{k.replace('_', '-')} {for_node(v, k)}" for k, v in named.items() if v]
+        lines += [f"{flag} {literal(path, flag)}" for flag, path in contact.key_options().items()]
+        extra = quoting.argument_words(kwargs.get("worker_extra_args") or (), "worker_extra_args")
+        if extra:
+            lines.append(" ".join(for_node(word, "worker_extra_args") for word in extra))
+        if plan.resources:
+            offered = " ".join(f"{name}={amount:.15g}" for name, amount in plan.resources.items())
+            lines.append(f"--resources {literal(offered, 'resources')}")
+        return lines

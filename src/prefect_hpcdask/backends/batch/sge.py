@@ -1,0 +1,166 @@
+"""Grid Engine, in its Sun, Son of and Univa forms."""
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import ClassVar
+from xml.etree import ElementTree
+
+from prefect_hpcdask.backends.base import QueueError
+from prefect_hpcdask.backends.batch.dialect import Dialect, mebibytes
+from prefect_hpcdask.backends.batch.queue import Entry, Queue, exited, unreadable, user
+from prefect_hpcdask.core.jobs import Cause, Ended, Held, JobStatus, Pending, Running
+
+_NOTIFIED = 128 + 12  # -notify sends SIGUSR2 before Grid Engine itself kills a job
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+class GridEngineQueue(Queue):
+    label = "Grid Engine"
+    programs = ("qsub", "qdel")
+    job_id = r"^(?:Your job |(?=\d+$))(?P<job_id>\d+)"
+    transient = (
+        r"jobs are allowed per|unable to (contact|send message to) qmaster|commlib error"
+        r"|failed receiving gdi"
+    )
+    already_gone = r"does not exist|already in deletion|has (deleted|registered)"
+    fixes: ClassVar[Mapping[str, str]] = {
+        "parallel environment": (
+            "Add '-pe NAME CORES' to job_extra_directives, with a name from `qconf -spl`."
+        ),
+        "unknown queue": "Set queue to one that `qconf -sql` lists.",
+        "unknown resource": (
+            "Name your site's resource in resource_spec, and list ours in job_directives_skip."
+        ),
+    }
+    history_delay = 20  # accounting is written every 15 s by default
+
+    def entries(self, tag: str, ids: Collection[str] | None = None) -> list[Entry]:
+        jobs = self._xml("qstat", "-xml", "-u", user()).iter("job_list")
+        return [
+            Entry(job.findtext("JB_job_number", ""), job.findtext("JB_name", ""), self._status(job))
+            for job in jobs
+            if tag in job.findtext("JB_name", "")
+        ]
+
+    def history(self, tag: str, ids: Collection[str]) -> Mapping[str, Ended]:
+        output = self.ask("qacct", "-j", f"*{tag}-*", harmless=r"not found|no jobs|No such file")
+        records = [
+            dict(re.findall(r"^(\w+) +(.*?) *$", text, re.MULTILINE))
+            for text in re.split(r"^=+$", output, flags=re.MULTILINE)
+        ]
+        return {record["jobnumber"]: _end(record) for record in records if "jobnumber" in record}
+
+    def diagnose(self, job_id: str) -> Pending | None:
+        details = self.ask("qstat", "-j", job_id)
+        said = details.partition("scheduling info:")[2].strip().splitlines()
+        reason = "; ".join(line.strip() for line in said[:3])[:300]
+        return Pending(reason, hopeless=self._too_large(details))
+
+    def _too_large(self, details: str) -> str | None:
+        memory = re.search(r"^hard resource_list:.*\bmem_free=([\d.]+[KMGT])", details, re.M)
+        if memory:
+            totals = self._xml("qhost", "-xml").iterfind(".//hostvalue[@name='mem_total']")
+            sizes = [size for total in totals if (size := _bytes(total.text or ""))]
+            if sizes and _bytes(memory[1]) > max(sizes):
+                return f"No host has {memory[1]} of memory. Lower memory."
+        return None
+
+    def _status(self, job: ElementTree.Element) -> JobStatus:
+        state = job.findtext("state", "")
+        if "E" in state:
+            return Held(Cause.UNKNOWN, f"in error state {state}{self._error_reason(job)}")
+        if "q" in state or "w" in state:
+            if "h" in state:
+                return Held(Cause.CANCELLED, f"held ({state})")
+            return Pending(requeued=Cause.UNKNOWN if "R" in state else None)
+        elapsed = None
+        with suppress(ValueError):
+            began = datetime.fromisoformat(job.findtext("JAT_start_time", "")[:19])
+            elapsed = max(0.0, (datetime.now() - began).total_seconds())
+        host = job.findtext("queue_name", "").partition("@")[2]
+        return Running(host, elapsed, restarts=int("R" in state))
+
+    def _error_reason(self, job: ElementTree.Element) -> str:
+        # One fault usually stops every job, so one job is asked for all.
+        if not hasattr(self, "_reason"):
+            self._reason = ""
+            with suppress(QueueError):
+                details = self.ask("qstat", "-j", job.findtext("JB_job_number", ""))
+                found = re.search(r"^error reason\s+\d*:\s*(.*)", details, re.MULTILINE)
+                self._reason = f": {found[1]}" if found else ""
+        return self._reason
+
+    def _xml(self, program: str, *arguments: str) -> ElementTree.Element:
+        output = self.ask(program, *arguments)
+        try:
+            root = ElementTree.fromstring(output)
+        except ElementTree.ParseError:
+            raise unreadable(program, output) from None
+        if root.tag not in ("job_info", "qhost"):  # an error can come as XML, with status 0
+            raise unreadable(program, output)
+        return root
+
+
+def _bytes(size: str) -> float:
+    found = re.fullmatch(r"([\d.]+)([KMGT])", size.strip())
+    return float(found[1]) * _UNITS[found[2]] if found else 0
+
+
+def _end(record: Mapping[str, str]) -> Ended:
+    failed = " ".join(record.get("failed", "0").split())
+    code = int(failed.split()[0])
+    status = int(record.get("exit_status", "0").split()[0])
+    evidence = f"failed {failed}, exit status {status}"
+    limit = re.search(r"\bh_rt=(\d+)\b(?!:)", record.get("category", ""))
+    ran = re.match(r"[\d.]+", record.get("ru_wallclock", ""))
+    killed = code in (37, 44, 100) or status in (_NOTIFIED, 137)
+    if code == 44 or (killed and limit and ran and float(ran[0]) >= int(limit[1]) - 1):
+        return Ended(Cause.WALLTIME, evidence)
+    memory = re.search(r"\b[hs]_vmem=([\d.]+[KMGT])", record.get("category", ""))
+    used = _bytes(record.get("maxvmem", "").removesuffix("B"))
+    if code == 46 or (
+        killed and memory and used >= 0.98 * _bytes(memory[1]) * int(record["slots"])
+    ):
+        return Ended(Cause.MEMORY, f"{evidence}, maxvmem {record.get('maxvmem')}")
+    if code == 37:  # one of its limits, and it does not say which
+        return Ended(Cause.UNKNOWN, evidence)
+    if status == _NOTIFIED or record.get("deleted_by", "NONE") != "NONE":
+        return Ended(Cause.CANCELLED, f"deleted ({evidence})")
+    if code in (18, 19, 21, 22):  # the shepherd or the execution daemon lost the job
+        return Ended(Cause.NODE_FAILURE, evidence)
+    if code not in (0, 100):
+        return Ended(Cause.CRASH, evidence)
+    return exited(status, status - 128 if code == 100 and status > 128 else 0)
+
+
+class GridEngineDialect(Dialect):
+    cluster_class = "SGECluster"
+    prefix = "#$"
+    name_options = ("-N",)
+    walltime_directive = r" -l h_rt=\S+$"
+    gpu_directive = r"gpu\w*="
+    exports = ("trap '' USR1  # -notify sends it before a suspension, which is no reason to end",)
+
+    def corrected(self, written: list[str], extra: str, shebang: str) -> list[str]:
+        request = self.request
+        asked = f"{extra} {request.kwargs.get('resource_spec') or ''}"
+        added = ["-notify"]  # so that a deletion can be told from a crash
+        if request.cores > 1 and " -pe " not in extra:
+            added.append(f"-pe smp {request.cores}")
+        if not re.search(r"(mem\w*|h_rss|h_data|\bvf|\bmf|virtual_free)=", asked):
+            added.append(f"-l mem_free={mebibytes(request.memory / request.cores)}M")  # a slot
+        if " -S " not in extra:  # many queues ignore the shebang and start csh
+            added.append(f"-S {_shell(shebang)}")
+        return [*written, *(f"#$ {line}" for line in added)]
+
+    def gpu_request(self, gpus: int) -> str:
+        return f"-l gpu={gpus}"
+
+
+def _shell(shebang: str) -> str:
+    words = shlex.split(shebang.removeprefix("#!")) or ["/bin/sh"]
+    return f"/bin/{words[1]}" if os.path.basename(words[0]) == "env" and words[1:] else words[0]
