@@ -1,0 +1,276 @@
+"""Stand-ins for the commands of PBS Pro, Torque, Moab, LSF and OAR, written from their manuals.
+
+Usage: commands.py DIRECTORY SCHEDULER COMMAND ARGUMENTS...
+They refuse options and values that the real ones would, as far as the tests go.
+"""
+
+import json
+import re
+import shlex
+import sys
+import time
+from getopt import gnu_getopt
+from pathlib import Path
+from xml.sax.saxutils import quoteattr
+
+from engine import Engine, Refused
+
+
+def fail(message, status=1):
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def directives(script, prefix, letters):
+    words = [w for line in re.findall(rf"^{prefix} (.*)", script, re.M) for w in shlex.split(line)]
+    options, rest = gnu_getopt(words, letters)
+    if rest:
+        fail(f"directive error: {rest}")
+    return options
+
+
+def seconds(clock, smallest=1):
+    parts = reversed(clock.split(":"))
+    return sum(int(part) * smallest * 60**place for place, part in enumerate(parts))
+
+
+def ran(job):
+    return job.get("ran", int(time.time()) - job.get("began", int(time.time())))
+
+
+def clock(total):
+    return f"{total // 3600:02}:{total // 60 % 60:02}:{total % 60:02}"
+
+
+class PBSPro:
+    down = "qsub: cannot connect to server pbs01 (errno=15010)"
+    refusals = (
+        ("queue", "qsub: Unknown queue"),
+        ("cap", "qsub: would exceed complex's per-user limit"),
+    )
+    chunk = r"select=\d+(:(ncpus=\d+|ngpus=\d+|mem=\d+[kmg]?b))+"
+    limits = (("walltime", -29), ("memory", -27), ("deleted", 271))
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def qsub(self, path):
+        script = Path(path).read_text()
+        options = directives(script, "#PBS", "N:q:A:l:o:e:j:m:V")
+        walltime = None
+        for resource in (value for option, value in options if option == "-l"):
+            if resource.startswith("walltime="):
+                walltime = seconds(resource.partition("=")[2])
+            elif not re.fullmatch(self.chunk, resource, re.I):
+                fail(f"qsub: Illegal attribute or resource value {resource}")
+        named = dict(options)
+        print(self.full(self.engine.submit(named["-N"], named.get("-q"), walltime, script)))
+
+    def full(self, job_id):
+        return f"{job_id}.pbs01"
+
+    def qselect(self, flag, user):
+        print(*map(self.full, self.engine.live()), sep="\n")
+
+    def qdel(self, *ids):
+        gone = [job_id for job_id in ids if not self.engine.stop(job_id.partition(".")[0])]
+        if gone:
+            fail("\n".join(f"qdel: Job has finished {job_id}" for job_id in gone), 35)
+
+    def qstat(self, *arguments):
+        if arguments == ("--version",):
+            return print("pbs_version = 2022.1.1")
+        options, ids = gnu_getopt(arguments, "xfF:")
+        assert dict(options).keys() >= {"-f", "-F"}
+        jobs = self.engine.jobs() if "-x" in dict(options) else self.engine.live()
+        found = {self.full(i): self.attributes(j) for i, j in jobs.items() if self.full(i) in ids}
+        print(json.dumps({"pbs_version": "2022.1.1", **({"Jobs": found} if found else {})}))
+        self.complain(ids, found)
+
+    def complain(self, ids, found):
+        if unknown := [job_id for job_id in ids if job_id not in found]:
+            fail("\n".join(f"qstat: Unknown Job Id {job_id}" for job_id in unknown), 153)
+
+    def exit_status(self, job):
+        code = job["code"]
+        return dict(self.limits).get(job["why"], code if code >= 0 else 256 - code)
+
+    def attributes(self, job):
+        state = {"waiting": "Q", "running": "R", "ended": "F"}[job["state"]]
+        attributes = {"Job_Name": job["name"], "job_state": state}
+        if job["walltime"]:
+            attributes["Resource_List"] = {"walltime": clock(job["walltime"])}
+        if "began" not in job:
+            return attributes | {"comment": "Not Running: Queue not started."}
+        attributes |= {"exec_host": "node1/0", "resources_used": {"walltime": clock(ran(job))}}
+        return attributes | ({"Exit_status": self.exit_status(job)} if state == "F" else {})
+
+
+class Torque(PBSPro):
+    down = "qsub: cannot connect to server torque01 (errno=111) Connection refused"
+    refusals = (
+        ("queue", "qsub: submit error (Unknown queue MSG=requested queue not found)"),
+        ("cap", "qsub: submit error (Maximum number of jobs already in queue for user)"),
+    )
+    chunk = r"nodes=\d+(:(ppn|gpus)=\d+)*(,mem=\d+[kmg]?b)?"
+    limits = (("walltime", -11), ("memory", -10), ("deleted", 271))
+
+    def qstat(self, *arguments):
+        if arguments == ("--version",):
+            return print("Version: 6.1.3", file=sys.stderr)
+        _, ids = gnu_getopt(arguments, "f1")
+        found = {self.full(i): j for i, j in self.engine.jobs().items() if self.full(i) in ids}
+        for job_id, job in found.items():
+            print(f"Job Id: {job_id}")
+            for key, value in self.attributes(job).items():
+                if isinstance(value, dict):
+                    key, value = f"{key}.walltime", value["walltime"]
+                print(f"    {key.replace('Exit', 'exit')} = {'C' if value == 'F' else value}")
+            print()
+        self.complain(ids, found)
+
+
+class Moab(Torque):
+    down = "ERROR:    cannot send request to server moab01:42559 (server may not be running)"
+    refusals = (
+        ("queue", "ERROR:    cannot submit job - invalid class nope specified"),
+        ("cap", "ERROR:    cannot submit job - Maximum number of jobs already in queue"),
+    )
+
+    def full(self, job_id):
+        return f"\nMoab.{job_id}"
+
+    def msub(self, path):
+        self.qsub(path)
+
+    def canceljob(self, *ids):
+        gone = [job_id for job_id in ids if not self.engine.stop(job_id.partition(".")[2])]
+        if gone:
+            fail("\n".join(f"ERROR:  invalid job specified ({job_id})" for job_id in gone))
+
+    def showq(self, *arguments):
+        options, _ = gnu_getopt(arguments, "cw:", ["xml", "blocking"])
+        print("<Data><queue>")
+        for job_id, job in self.engine.jobs().items():
+            if (job["state"] == "ended") != ("-c" in dict(options)):
+                continue
+            row = {"JobID": f"Moab.{job_id}", "JobName": job["name"], "State": "Idle"}
+            row["ReqAWDuration"] = job["walltime"] or 0
+            if "began" in job:
+                row |= {"State": "Running", "StartTime": job["began"], "AWDuration": ran(job)}
+            if job["state"] == "ended" and job["why"] == "deleted":
+                row |= {"State": "Removed", "CompletionCode": "CNCLD(271)"}
+            elif job["state"] == "ended":
+                row |= {"State": "Completed", "CompletionCode": self.exit_status(job)}
+            print("<job", *(f"{key}={quoteattr(str(value))}" for key, value in row.items()), "/>")
+        print("</queue></Data>")
+
+
+class LSF:
+    down = "LSF is down. Please wait ..."
+    refusals = (
+        ("queue", "nope: No such queue. Job not submitted."),
+        ("cap", "User <me>: Pending job threshold reached. Job not submitted."),
+    )
+    reasons = (
+        ("walltime", "TERM_RUNLIMIT: job killed after reaching LSF run time limit"),
+        ("memory", "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit"),
+        ("deleted", "TERM_OWNER: job killed by owner"),
+    )
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def bsub(self):  # directives count only on standard input
+        script = sys.stdin.read()
+        options = dict(directives(script.replace(" -gpu ", " -G "), "#BSUB", "J:q:P:n:R:M:W:o:e:G:"))
+        if not re.fullmatch(r"(\d+:)?\d+", options.get("-W", "1")):
+            fail("Bad RUNLIMIT specification. Job not submitted.", 255)
+        walltime = seconds(options["-W"], 60) if "-W" in options else None
+        job_id = self.engine.submit(options["-J"], options.get("-q"), walltime, script)
+        print(f"Job <{job_id}> is submitted to default queue <normal>.")
+
+    def bkill(self, *ids):
+        ids = list(self.engine.live()) if "0" in ids else ids
+        if gone := [job_id for job_id in ids if not self.engine.stop(job_id)]:
+            fail("\n".join(f"Job <{job_id}>: Job has already finished" for job_id in gone), 255)
+
+    def bjobs(self, *arguments):
+        assert "-json" in arguments
+        fields = arguments[arguments.index("-o") + 1].upper().split()
+        records = []
+        for job_id, job in (self.engine.jobs() if "-a" in arguments else self.engine.live()).items():
+            row = {"JOBID": job_id, "JOB_NAME": job["name"], "RUN_TIME": f"{ran(job)} second(s)"}
+            if job["state"] == "waiting":
+                row |= {"STAT": "PEND", "PEND_REASON": "The queue is inactivated by its admin;"}
+            elif job["state"] == "running":
+                row |= {"STAT": "RUN", "FIRST_HOST": "node1"}
+            elif job["why"] or job["code"]:
+                code = job["code"] or 0
+                row |= {"STAT": "EXIT", "EXIT_CODE": str(code if code >= 0 else 128 - code)}
+                row["EXIT_REASON"] = dict(self.reasons).get(job["why"], "")
+            else:
+                row["STAT"] = "DONE"
+            records.append({field: row.get(field, "") for field in fields})
+        if not records:
+            fail("No job found", 255)
+        print(json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}))
+
+
+class OAR:
+    down = "Cannot connect to database (type=Pg, host=oar01)"
+    refusals = (
+        ("queue", "[ADMISSION RULE] Error: the queue nope does not exist"),
+        ("cap", "[ADMISSION RULE] Error: you cannot have more than 1 jobs waiting"),
+    )
+    events = (("walltime", ["FRAG_JOB_REQUEST", "WALLTIME"]), ("deleted", ["FRAG_JOB_REQUEST"]))
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def oarsub(self, *arguments):
+        options, (command,) = gnu_getopt(arguments, "n:q:l:p:O:E:t:", ["project="])
+        options = dict(options)
+        limit = re.fullmatch(r"(?:/\w+=\d+)+(?:,walltime=(\d+:\d+:\d+))?", options["-l"])[1]
+        walltime = limit and seconds(limit)
+        job_id = self.engine.submit(options["-n"], options.get("-q"), walltime, command=command)
+        print(f"[ADMISSION RULE] Set default type to 1\nOAR_JOB_ID={job_id}")
+
+    def oardel(self, *ids):
+        if gone := [job_id for job_id in ids if not self.engine.stop(job_id)]:
+            fail("\n".join(f"Cannot frag {i} ; This job was already killed." for i in gone), 6)
+
+    def oarstat(self, *arguments):
+        options, _ = gnu_getopt(arguments, "Jfu:j:")
+        ids = [value for option, value in options if option == "-j"] or self.engine.live()
+        rows = {}
+        for job_id, job in self.engine.jobs().items():
+            if job_id not in ids:
+                continue
+            row = rows[job_id] = {"name": job["name"], "state": "Waiting", "message": "R=1,J=B"}
+            if "began" in job:
+                row |= {"state": "Running", "startTime": job["began"]}
+                row["assigned_network_address"] = ["node1"]
+            if job["state"] == "ended":
+                code = job["code"] or 0
+                row["state"] = "Error" if job["why"] else "Terminated"
+                row["exit_code"] = None if job["why"] else (code << 8 if code >= 0 else -code)
+                row["events"] = [{"type": t} for t in dict(self.events).get(job["why"], [])]
+        print(json.dumps(rows))
+
+
+SCHEDULERS = {"pbspro": PBSPro, "torque": Torque, "moab": Moab, "lsf": LSF, "oar": OAR}
+
+
+def main(directory, scheduler, command, *arguments):
+    front = SCHEDULERS[scheduler](Engine(directory))
+    if front.engine.down and arguments != ("--version",):
+        fail(front.down, 2)
+    try:
+        getattr(front, command)(*arguments)
+    except Refused as refusal:
+        fail(dict(front.refusals)[refusal.args[0]], 38)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
