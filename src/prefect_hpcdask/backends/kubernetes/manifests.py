@@ -126,7 +126,7 @@ class Manifests:
             )
         _merge(container, "ports", [{"name": n, "containerPort": p} for n, p in _PORTS.items()])
         # No other probe: a busy scheduler answers late, and must not be restarted for that.
-        health = {"port": names.DASHBOARD_PORT, "path": "/health"}
+        health = {"port": "http-dashboard", "path": "/health"}  # the CRD takes only a name
         probe = {"httpGet": health, "periodSeconds": 1, "failureThreshold": 3600}
         container.setdefault("startupProbe", probe)
         metadata = part.setdefault("metadata", {})
@@ -136,7 +136,7 @@ class Manifests:
         service["selector"] = {names.CLUSTER_LABEL: self.name, names.COMPONENT_LABEL: "scheduler"}
         given = {port.get("name"): port for port in service.get("ports", ())}
         ports = [
-            given.get(n, {}) | {"name": n, "port": p, "targetPort": p} for n, p in _PORTS.items()
+            given.get(n, {}) | {"name": n, "port": p, "targetPort": n} for n, p in _PORTS.items()
         ]
         _merge(service, "ports", ports)
         if service["type"] != "ClusterIP":
