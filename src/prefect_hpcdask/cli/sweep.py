@@ -1,0 +1,27 @@
+"""`prefect-hpcdask sweep`: remove the jobs and pods of runs that are over."""
+
+import argparse
+from typing import Any
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "sweep",
+        help="remove the jobs of runs that are over",
+        description="Remove the jobs, pods and keys of runs that are over. Live runs, and jobs "
+        "that prefect-hpcdask did not submit, are left alone.",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from prefect_hpcdask.sweep import sweep
+
+    actions = set()
+    for outcome in sweep(dry_run=arguments.dry_run):
+        print(outcome, flush=True)
+        actions.add(outcome.action)
+    if not actions:
+        print("Nothing is left behind.")
+    return int("failed" in actions)
