@@ -43,7 +43,8 @@ def main():
         totals["items"] += len(world.flow.outcomes)
         totals["jobs"] += len(entries(world, ledger.JobQueued))
         totals["simulated days"] += world.clock.now / 86_400
-        totals["schedules for 10,000 workers"] += world.scenario.pools[0].max_workers == 10_000
+        connected = [entry.connected for entry in entries(world, ledger.FleetCounted)]
+        totals["runs that had 10,000 workers at once"] += max(connected, default=0) >= 10_000
         totals["runs that failed, as they should"] += world.planner.failure is not None
     for name, total in sorted(totals.items()):
         print(f"{name}: {total:,.0f}")

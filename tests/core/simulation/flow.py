@@ -22,7 +22,7 @@ class Flow:
         self.pools_used = {}
         self.results = {}  # the worker of each large result, HOME, or None once it is gone
         self.first_start = {}
-        self.added_at = {}
+        self.last_end = 0.0
         self.finished_at = None
         self.slow_server_until = 0.0
         self._held_by = {}
@@ -60,7 +60,6 @@ class Flow:
     def _add(self, group, stage, links):
         self.stages[group], self.inputs[group] = stage, links
         self._unfinished[group] = group.size
-        self.added_at[group] = self.clock.now
         self.world.send(events.GroupAdded(group))
 
     def submit_children(self, parent, resume):
@@ -126,7 +125,7 @@ class Flow:
 
     def _end(self, ref, outcome):
         group = ref[0]
-        self.outcomes[ref] = outcome
+        self.outcomes[ref], self.last_end = outcome, self.clock.now
         self._unfinished[group] -= 1
         if not self._unfinished[group]:
             del self._unfinished[group]

@@ -69,7 +69,7 @@ class Scenario:
 def draw(seed):
     rng = random.Random(seed)
     huge = seed % HUGE_EVERY == HUGE_EVERY - 1
-    walltime = rng.choice([4 * HOUR, None] if huge else [60.0, 60.0, 600.0, HOUR, None])
+    walltime = rng.choice([4 * HOUR, 12 * HOUR, None] if huge else [60.0, 60.0, 600.0, HOUR, None])
     pools = _pools(rng, walltime, huge)
     # The longest ordinary item, which any job has time for.
     longest = 600.0 if huge else min((walltime or 600) / 6, rng.choice([0.01, 2, 30, 600]))
@@ -105,14 +105,14 @@ def draw(seed):
 
 def _pools(rng, walltime, huge):
     most = 10_000 if huge else rng.choice([1, 2, 3, 4, 8])
-    least = rng.choice([0, 1, most, most])
-    timeout = rng.choice([60.0, 600.0, 12 * HOUR])
+    least = most if huge else rng.choice([0, 1, most, most])
+    timeout = 12 * HOUR if huge else rng.choice([60.0, 600.0, 12 * HOUR])
     default = PoolPlan(
         DEFAULT_POOL,
         least,
         most,
         GatePlan(rng.choice([least, most]), timeout, fail_on_timeout=rng.random() < 0.03),
-        workers_per_job=rng.choice([4, 10, 40] if huge else [1, 1, 2, 4]),
+        workers_per_job=rng.choice([1, 10, 40] if huge else [1, 1, 2, 4]),
         threads=1 if huge else rng.choice([1, 1, 2]),
         memory=GB,
         walltime=walltime,

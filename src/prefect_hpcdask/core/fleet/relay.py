@@ -39,14 +39,16 @@ def drain_margin(plan: PoolPlan, walltime: float) -> float:
 
 
 def reported_term(plan: PoolPlan, status: Running, asked_at: float) -> Term | None:
-    if status.time_left is not None:
-        walltime = plan.walltime or status.time_left
-        if status.elapsed is not None:
-            walltime = status.elapsed + status.time_left
-        return Term(asked_at + status.time_left, drain_margin(plan, walltime))
-    if status.elapsed is not None and plan.walltime:
-        return Term(asked_at - status.elapsed + plan.walltime, drain_margin(plan, plan.walltime))
-    return None
+    """The shorter of what was asked for and what the queue granted."""
+    elapsed, left = status.elapsed, status.time_left
+    if elapsed is None:
+        if left is None:
+            return None
+        return Term(asked_at + left, drain_margin(plan, plan.walltime or left))
+    limits = [limit for limit in (plan.walltime, None if left is None else elapsed + left) if limit]
+    if not limits:
+        return None
+    return Term(asked_at - elapsed + min(limits), drain_margin(plan, min(limits)))
 
 
 def assumed_term(plan: PoolPlan, not_started_at: float, now: float) -> Term | None:

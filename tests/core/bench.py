@@ -1,0 +1,131 @@
+"""A planner with a queue that does only what a test tells it to."""
+
+from prefect_hpcdask.core import commands, events
+from prefect_hpcdask.core.items import Group, Lane
+from prefect_hpcdask.core.jobs import Ended, Pending, Running
+from prefect_hpcdask.core.plan import DEFAULT_POOL, GatePlan, PoolPlan
+from prefect_hpcdask.core.planner import Planner
+from prefect_hpcdask.core.timing import Timing
+
+MINUTE, HOUR = 60.0, 3600.0
+GB = 10**9
+
+
+def pool(least=1, most=None, name=DEFAULT_POOL, **settings):
+    return PoolPlan(name, least, least if most is None else most, GatePlan(least), **settings)
+
+
+class Bench:
+    def __init__(self, *pools, max_crashes=3, up=True, refusal=None):
+        pools = pools or (pool(),)
+        self.plans = {plan.name: plan for plan in pools}
+        self.planner = Planner(
+            pools, tag="t", queue_name="Slurm", poll_interval=10, max_crashes=max_crashes
+        )
+        self.now = 0.0
+        self.history = []  # of (time, command)
+        self.queue = {}
+        self.pool_of = {}
+        self.batches = {}
+        self.refusal = refusal  # a message, and whether it is transient
+        self.silent = self.deaf = False
+        self.answers_submissions = self.answers_hand_overs = True
+        self._workers = 0
+        if up:
+            self.send(events.SchedulerUp())
+
+    @property
+    def failure(self):
+        return self.planner.failure
+
+    def seen(self, kind):
+        return [command for _, command in self.history if isinstance(command, kind)]
+
+    def times(self, kind):
+        return [at for at, command in self.history if isinstance(command, kind)]
+
+    @property
+    def submitted(self):
+        return [command.job for command in self.seen(commands.SubmitJob)]
+
+    @property
+    def cancelled(self):
+        return [job for command in self.seen(commands.CancelJobs) for job in command.jobs]
+
+    def send(self, event):
+        todo = self.planner.handle(event, self.now)
+        self.history += [(self.now, command) for command in todo]
+        for answer in [self._carry_out(command) for command in todo]:
+            if answer:
+                self.send(answer)
+        return todo
+
+    def wait(self, seconds, step=1.0):
+        self.wait_until(self.now + seconds, step)
+
+    def wait_until(self, time, step=1.0):
+        while self.now < time and not self.failure:
+            self.now = min(time, self.now + step)
+            self.send(events.Tick())
+
+    def map(self, size, gate=None, lane=None, **links):
+        group = Group(lane or Lane(), size, gate, **links)
+        self.send(events.GroupAdded(group))
+        return group
+
+    def join(self, job):
+        """One more worker joins from this job, or from no job."""
+        plan = self.plans[self.pool_of.get(job, DEFAULT_POOL)]
+        if isinstance(self.queue.get(job), Pending):
+            self.queue[job] = Running()
+        self._workers += 1
+        name = f"w{self._workers}"
+        self.send(events.WorkerReady(name, job, "node", plan.threads, plan.memory, plan.resources))
+        return name
+
+    def start_all(self):
+        pending = [job for job, status in self.queue.items() if isinstance(status, Pending)]
+        per_job = {job: self.plans[self.pool_of[job]].workers_per_job for job in pending}
+        return [self.join(job) for job in pending for _ in range(per_job[job])]
+
+    def on(self, worker):
+        return [batch for batch in self.batches.values() if batch.worker == worker]
+
+    def announce(self, batch, items=1, **news):
+        self.send(events.BatchProgressed(batch.id, batch.done, items, batch.end, **news))
+
+    def finish(self, batch, seconds=1.0, **news):
+        timing = Timing.of([seconds] * (batch.end - batch.done))
+        self.send(events.BatchProgressed(batch.id, batch.end, batch.end, batch.end, timing, **news))
+
+    def crash(self, worker, cause, evidence="signal 9"):
+        """It dies in the first item of each of its batches, and its nanny tells why."""
+        for batch in self.on(worker):
+            self.announce(batch, max(1, batch.announced))
+        self.send(events.WorkerExplained(worker, cause, evidence))
+        self.send(events.WorkerGone(worker))
+
+    def _carry_out(self, command):
+        match command:
+            case commands.SubmitJob(job) if self.refusal:
+                return events.JobRejected(job, *self.refusal)
+            case commands.SubmitJob(job, pool_name) if self.answers_submissions:
+                self.queue[job], self.pool_of[job] = Pending("Priority"), pool_name
+                return events.JobAccepted(job, job.replace("t-", "40"))
+            case commands.QueryQueue() if self.silent:
+                return events.QueueSilent("cannot contact the controller")
+            case commands.QueryQueue():
+                listing = dict(self.queue)
+                self.queue = {j: s for j, s in listing.items() if not isinstance(s, Ended)}
+                return events.QueueAnswered(listing, self.now)
+            case commands.CancelJobs(jobs) if not self.deaf:
+                self.queue = {job: status for job, status in self.queue.items() if job not in jobs}
+            case commands.ReadLog(job):
+                return events.LogRead(job, "Its log ends:\n    module: command not found")
+            case commands.HandOverData(workers) if self.answers_hand_overs:
+                return events.DataHandedOver(workers)
+            case commands.StartBatch(batch):
+                self.batches[batch.id] = batch
+            case commands.ForgetBatch(batch):
+                del self.batches[batch.id]
+        return None

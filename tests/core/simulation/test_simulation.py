@@ -1,0 +1,98 @@
+import heapq
+import random
+from dataclasses import replace
+
+import pytest
+
+from prefect_hpcdask.core import ledger
+from prefect_hpcdask.core.fleet import steering
+from prefect_hpcdask.core.fleet.relay import Term
+from prefect_hpcdask.core.plan import GatePlan
+from prefect_hpcdask.core.polling import Poller
+from tests.core.bench import GB, HOUR, MINUTE, pool
+from tests.core.simulation.invariants import check, entries
+from tests.core.simulation.scenario import HUGE_EVERY, Scenario, Stage, draw
+from tests.core.simulation.world import World
+
+
+def run(scenario):
+    world = World(scenario).run()
+    check(world)
+    return world
+
+
+def run_seeds(seeds):
+    for seed in seeds:
+        try:
+            run(draw(seed))
+        except AssertionError as error:
+            raise AssertionError(f"python -m tests.core.simulation --trace {seed}") from error
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_random_fault_schedules_break_no_rule(first):
+    run_seeds(range(first, first + 100))
+
+
+def test_ten_thousand_workers_and_hours_of_queue_wait():
+    plan = pool(10_000, workers_per_job=40, memory=GB)
+    plan = replace(plan, gate=GatePlan(10_000, timeout=None))
+    faults = [(10.0, kind) for kind in ("preempt", "node_failure", "crash", "requeue", "hold")]
+    stage = Stage([10 * MINUTE] * 10_000)
+    world = run(Scenario(0, [plan], [stage], 3 * HOUR, poll_interval=60, faults=faults))
+    (opened,) = entries(world, ledger.GateOpened)
+    assert opened.connected == 10_000 and opened.waited > 2 * HOUR
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("first", range(0, 10_000, HUGE_EVERY))
+def test_ten_thousand_schedules(first):
+    run_seeds(range(first, first + HUGE_EVERY))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (Poller, "flush", lambda self: None),
+        (Term, "deadline", property(lambda self: self.expires + 1)),
+        (steering.Steering, "_scale_down", lambda self, now: None),
+    ],
+)
+def test_the_simulation_notices_a_broken_planner(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError):
+        run_seeds(range(100))
+
+
+@pytest.mark.parametrize("tells_time", [True, False])
+@pytest.mark.parametrize("slots", [None, 2])
+def test_one_minute_jobs_relay_with_no_timeout_and_no_item_run_twice(slots, tells_time):
+    plan = pool(4, workers_per_job=2, walltime=MINUTE, memory=GB)
+    for seed in range(5):
+        stages = [Stage([2.0] * 500)]
+        world = run(Scenario(seed, [plan], stages, slots=slots, tells_time=tells_time))
+        assert world.flow.finished_at > 4 * MINUTE
+        assert not world.queue.timed_out and set(world.flow.starts.values()) == {1}
+
+
+@pytest.mark.parametrize("queue_wait", [0, 20 * MINUTE])
+def test_workers_of_hour_long_jobs_are_busy_over_nine_tenths_of_the_time_held(queue_wait):
+    plan = pool(4, workers_per_job=2, walltime=HOUR, memory=GB)
+    world = run(Scenario(0, [plan], [Stage([MINUTE] * 2400)], queue_wait))
+    started = {entry.job: entry.at for entry in entries(world, ledger.JobStarted)}
+    held = sum(e.at - started.get(e.job, e.at) for e in entries(world, ledger.JobEnded))
+    assert 0.9 < world.planner.busy_seconds / (2 * held) < 1
+
+
+@pytest.mark.parametrize("order", ["shuffled", "slow last", "slow first"])
+def test_uneven_items_end_near_the_greedy_schedule(order):
+    rng = random.Random(1)
+    seconds = [rng.lognormvariate(-1, 1.5) for _ in range(3000)]
+    if order != "shuffled":
+        seconds.sort(reverse=order == "slow first")
+    greedy = [0.0] * 16
+    for item in seconds:
+        heapq.heapreplace(greedy, greedy[0] + item)
+    world = run(Scenario(0, [pool(16, memory=GB)], [Stage(seconds)]))
+    (began,) = world.flow.first_start.values()
+    assert world.flow.last_end - began < 1.1 * max(greedy)

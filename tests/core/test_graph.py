@@ -1,0 +1,83 @@
+import pytest
+
+from prefect_hpcdask.core import events
+from prefect_hpcdask.core.commands import EndItems, FreeResults
+from prefect_hpcdask.core.items import Lane
+from prefect_hpcdask.core.jobs import Cause
+from tests.core.bench import Bench, pool
+
+
+@pytest.fixture
+def bench():
+    bench = Bench(pool(threads=8))
+    bench.start_all()
+    return bench
+
+
+def running(bench):
+    return {ref: batch for batch in bench.batches.values() for ref in batch.refs(0, batch.size)}
+
+
+def freed(bench):
+    return [ref for command in bench.seen(FreeResults) for ref in command.refs]
+
+
+def test_an_item_of_a_chained_map_waits_only_for_its_own_input(bench):
+    first = bench.map(2)
+    second = bench.map(2, aligned=[first])
+    bench.finish(running(bench)[first, 1])
+    assert set(running(bench)) == {(first, 0), (second, 1)}
+
+
+def test_a_reduction_waits_for_every_input(bench):
+    first = bench.map(2)
+    total = bench.map(1, shared=[(first, 0), (first, 1)])
+    bench.finish(running(bench)[first, 0])
+    assert (total, 0) not in running(bench)
+    bench.finish(running(bench)[first, 1])
+    assert (total, 0) in running(bench)
+
+
+def test_a_large_result_is_freed_once_no_future_and_no_item_needs_it(bench):
+    first = bench.map(1)
+    second = bench.map(1, aligned=[first])
+    bench.finish(running(bench)[first, 0], large=[0])
+    bench.send(events.GroupDropped(first))
+    assert not freed(bench)
+    bench.finish(running(bench)[second, 0], large=[0])
+    assert freed(bench) == [(first, 0)]
+    bench.send(events.GroupDropped(second))
+    assert freed(bench) == [(first, 0), (second, 0)]
+
+
+def test_a_lost_result_is_recomputed_through_its_freed_inputs(bench):
+    first = bench.map(1)
+    second = bench.map(1, aligned=[first])
+    bench.send(events.GroupDropped(first))
+    for group in (first, second):
+        bench.finish(running(bench)[group, 0], large=[0])
+    bench.send(events.ResultMissing((second, 0)))
+    for group in (first, second):
+        assert list(running(bench)) == [(group, 0)]
+        bench.finish(running(bench)[group, 0], large=[0])
+    assert (first.tally.reruns, second.tally.reruns) == (1, 1)
+    assert freed(bench) == [(first, 0)] * 2
+
+
+def test_a_late_word_of_a_loss_does_not_undo_the_recomputation(bench):
+    source = bench.map(1)
+    bench.finish(running(bench)[source, 0], large=[0])
+    users = bench.map(2, shared=[(source, 0)], lane=Lane(size=1))
+    bench.finish(running(bench)[users, 0], starved={0: (source, 0)})
+    bench.wait(1)
+    bench.finish(running(bench)[source, 0], large=[0])
+    bench.finish(running(bench)[users, 1], starved={0: (source, 0)})
+    assert set(running(bench)) == {(users, 0), (users, 1)}
+
+
+def test_the_children_of_a_lost_parent_are_cancelled_since_it_submits_them_again(bench):
+    parent = bench.map(1)
+    bench.announce(running(bench)[parent, 0], seceded=True)
+    children = bench.map(2, parent=(parent, 0))
+    bench.crash("w1", Cause.MEMORY)
+    assert bench.seen(EndItems) == [EndItems(children, [0, 1], None)]
