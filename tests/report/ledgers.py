@@ -79,9 +79,9 @@ def small_run():
         ledger.JobQueued(101, POOL, "j3", "4183"),
         ledger.FleetCounted(101, POOL, 3, 1, 2),
         ledger.JobStarted(128, POOL, "j3"),
+        counted(130, 200, completed=115, each=2),
         joined(130, "w3", "node1", job="j3"),
         ledger.FleetCounted(130, POOL, 3, 0, 3),
-        counted(130, 200, completed=115, each=2),
         ledger.LoadSampled(150, 0.02, 90 * 10**6, 6, 290, {POOL: 2 * GB}),
         counted(186, 200, batches=19, reruns=4, each=2, failures=failures, completed=198, failed=2),
         ledger.FlowEnded(187, "Completed"),
@@ -168,3 +168,26 @@ def published(entries, every_step=False):
 
 def report_of(entries):
     return next(each.data for each in published(entries) if each.slot == "report")
+
+
+AWKWARD = "<b>a</b> | *b* [c](d) `e` \\| www.example.org _f_"
+
+
+def run_named(name):
+    """A failed run with `name` wherever text can come from a user, a queue or an exception."""
+    failure = ledger.FailureGroup(name, 1, name, (0,))
+    return [
+        declared(pool=name),
+        ledger.ClusterStarted(0, name, name, name, name),
+        mapped(3, task=name, pool=name, why=name),
+        ledger.JobRefused(1, name, name, True),
+        ledger.JobQueued(1, name, "j", name),
+        joined(2, name, host=name, pool=name, job="j"),
+        ledger.FleetCounted(2, name, 1, 0, 1),
+        ledger.ItemCrashed(3, 0, 1, Cause.CRASH, name),
+        left(3, name, Cause.CRASH, evidence=name, pool=name),
+        counted(4, 3, failures=(failure,), completed=1, failed=1, crashed=1),
+        ledger.RunFailed(5, "ClusterError", f"{name}\n{name}"),
+        ledger.FlowEnded(5, "Failed"),
+        ledger.ClusterClosed(6, True, False, (name,), name),
+    ]

@@ -93,9 +93,7 @@ def _hungry_items(story: Story) -> Iterator[Advice]:
             if many:
                 yield _advice(_set_memory(story, name, max(moved)), why)
             else:
-                change = (
-                    f"Send the large items to a pool with {_amount(max(moved))} for each worker"
-                )
+                change = f"Send such items to a pool with {_amount(max(moved))} a worker"
                 yield _advice(change, f"{why} That saves the workers that they kill first.")
 
 
@@ -166,11 +164,11 @@ def _costly_gate(story: Story) -> Iterator[Advice]:
     if not gate or gate.opened.waited < COSTLY_GATE or not gate.early_workers or not busy:
         return
     if gate.idle_seconds > busy / 2 and gate.early_workers < gate.opened.target:
+        share = percent(min(gate.idle_seconds, busy), busy)
         yield _advice(
             f"Set gate={gate.early_workers}{in_pool(gate.opened.pool)}",
-            f"That many had joined within {duration(gate.early_wait)}, but the gate held them for "
-            f"{duration(gate.opened.waited)}: time for {percent(min(gate.idle_seconds, busy), busy)}"
-            " of the run's work.",
+            f"That many had joined within {duration(gate.early_wait)}, but the wait lasted "
+            f"{duration(gate.opened.waited)}. Idle workers could have done {share} of the work.",
         )
 
 

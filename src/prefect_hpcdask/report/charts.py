@@ -6,31 +6,34 @@ from collections.abc import Callable
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.report.document import Picture
 from prefect_hpcdask.report.story import Story, Worker
-from prefect_hpcdask.report.svg import INK, LEFT, RIGHT, Canvas, box, cross, short_number
+from prefect_hpcdask.report.svg import GREY, LEFT, MARGIN, RIGHT, Canvas, box, cross, short_number
 from prefect_hpcdask.report.text import cause_name
 from prefect_hpcdask.wording import count, duration
 
-BLUE, GREEN, AMBER, RED = "#3b82f6", "#16a34a", "#c98304", "#ef4444"
+BLUE, GREEN, AMBER, RED = "#3b82f6", "#16a34a", "#d99a06", "#ef4444"
 COLOURS: dict[Cause | None, str] = {
     None: BLUE,
     Cause.RETIRED: "#7d8fa9",
     Cause.CRASH: RED,
     Cause.MEMORY: "#c026d3",
-    Cause.WALLTIME: AMBER,
-    Cause.PREEMPTION: "#ea580c",
-    Cause.EVICTION: "#8b5cf6",
+    Cause.WALLTIME: "#8b5cf6",
+    Cause.PREEMPTION: AMBER,
+    Cause.EVICTION: "#ea580c",
     Cause.NODE_FAILURE: "#0d9488",
     Cause.CANCELLED: "#ec4899",
     Cause.SCHEDULER_LOST: "#5f9410",
     Cause.UNKNOWN: "#a1785c",
 }
-LABELLED_ROWS = 16
+LOSSES_MARKED_SINGLY = 20
+TOTAL_HEIGHT = 44
+LOSSES_IN_TIMELINE = 150
+LABELLED_ROWS = 12
 TALLEST_TIMELINE = 200
 
 
 def pictures(story: Story) -> list[Picture]:
     drawn = []
-    if story.fleet_series.points:
+    if story.fleet_series.points or story.done_series.points:
         drawn.append(Picture("Workers and items over time", fleet_chart(story)))
     if story.timeline.seen:
         drawn.append(Picture("Timeline of workers", timeline(story)))
@@ -39,19 +42,28 @@ def pictures(story: Story) -> list[Picture]:
 
 def fleet_chart(story: Story) -> str:
     canvas = Canvas(story.now)
-    top, bottom, items_top, items_bottom = 40, 150, 182, 232
-    keys = [("connected", BLUE, "box"), ("pending", AMBER, "box"), ("wanted", INK, "dashes")]
-    canvas.text(0, 13, "Workers", bold=True)
-    canvas.legend(13, keys + ([("lost", RED, "cross")] if story.loss_marks else []), LEFT + 14)
-    canvas.time_axis(top, items_bottom)
+    top, bottom = 42.0, 152.0
+    keys = [("connected", BLUE, "box"), ("pending", AMBER, "box"), ("wanted", GREY, "dashes")]
+    if 0 < story.losses.seen <= LOSSES_MARKED_SINGLY:
+        keys.append(("lost", RED, "cross"))
+    canvas.text(MARGIN, 13, "Workers", bold=True)
+    canvas.legend(13, keys, LEFT + 24)
+    canvas.time_axis(top, bottom, labelled=False)
     _draw_fleet(canvas, story, top, bottom)
     _draw_gates(canvas, story, top, bottom)
-    losses = {canvas.x(w.left or 0) // 3 * 3 for marks in story.loss_marks.values() for w in marks}
-    if losses:
-        canvas.stroke("".join(cross(x + 1, bottom - 8) for x in sorted(losses)), RED, 2)
-    canvas.text(0, items_top - 11, "Items done", bold=True)
-    _draw_items(canvas, story, items_top, items_bottom)
-    return canvas.finish(items_bottom + 22)
+    if story.losses.seen > LOSSES_MARKED_SINGLY:
+        times = sorted(worker.left or 0.0 for worker in story.loss_marks)
+        lost = story.losses.seen
+        so_far = [(at, lost * n // len(times)) for n, at in enumerate(times, 1)]
+        thinned = [*so_far[:: 1 + len(so_far) // 200], (story.now, lost)]
+        bottom = _draw_total(canvas, "Workers lost", thinned, lost, RED, bottom)
+        canvas.time_axis(bottom - TOTAL_HEIGHT, bottom, labelled=False)
+    else:
+        _draw_losses(canvas, story, bottom)
+    done = [*story.done_series.points, (story.now, story.maps.done)]
+    bottom = _draw_total(canvas, "Items done", done, story.maps.items, GREEN, bottom)
+    canvas.time_axis(bottom - TOTAL_HEIGHT, bottom)
+    return canvas.finish(bottom + 20)
 
 
 def _scale(canvas: Canvas, most: int, top: float, bottom: float) -> Callable[[int], float]:
@@ -60,14 +72,14 @@ def _scale(canvas: Canvas, most: int, top: float, bottom: float) -> Callable[[in
     def y(value: int) -> float:
         return round(bottom - (bottom - top) * value / most, 1)
 
-    for value in {0, most, most // 2 if bottom - top > 60 else 0}:
+    for value in {0, most, most // 2 if bottom - top > 60 and most % 2 == 0 else 0}:
         canvas.rule(f"M{LEFT} {y(value):g}H{RIGHT}")
         canvas.text(LEFT - 6, y(value) + 4, short_number(value), "end")
     return y
 
 
 def _draw_fleet(canvas: Canvas, story: Story, top: float, bottom: float) -> None:
-    points = story.fleet_series.points
+    points = story.fleet_series.points or [(0.0, (0, 0, 0))]
     most = max(max(wanted, pending + connected) for _, (wanted, pending, connected) in points)
     y = _scale(canvas, most, top, bottom)
     wanted = canvas.steps([(at, y(n)) for at, (n, _, _) in points], story.now)
@@ -76,7 +88,7 @@ def _draw_fleet(canvas: Canvas, story: Story, top: float, bottom: float) -> None
     to_floor = f"V{bottom}H{canvas.x(points[0][0]):g}z"
     canvas.fill(stacked + to_floor + connected + to_floor, AMBER, 0.4)
     canvas.fill(connected + to_floor, BLUE, 0.3)
-    canvas.stroke(wanted, INK, dashed=True)
+    canvas.stroke(wanted, GREY, dashed=True)
     canvas.stroke(connected, BLUE, 2)
 
 
@@ -86,29 +98,42 @@ def _draw_gates(canvas: Canvas, story: Story, top: float, bottom: float) -> None
         canvas.stroke(f"M{canvas.x(gate.at):g} {top - 4}V{bottom}", GREEN, 1.5)
     if gates:
         gate = max(gates, key=lambda gate: gate.waited)
-        x, what = canvas.x(gate.at), "gave up" if gate.why == "failed" else "opened"
+        x, what = canvas.x(gate.at), "still shut" if gate.why == "failed" else "opened"
         canvas.stroke(f"M{x:g} {top - 16}V{top}", GREEN, 1.5)
         label = f"gate {what} after {duration(gate.waited)}"
-        fits = x < RIGHT - 170
+        fits = x < RIGHT - 190
         canvas.text(x + (5 if fits else -5), top - 7, label, "start" if fits else "end")
 
 
-def _draw_items(canvas: Canvas, story: Story, top: float, bottom: float) -> None:
-    y = _scale(canvas, story.maps.items, top, bottom)
-    points = [(0.0, 0), *story.done_series.points, (story.now, story.maps.done)]
-    line = "M" + "L".join(f"{canvas.x(at):g} {y(done):g}" for at, done in points)
-    canvas.fill(f"{line}V{bottom}z", GREEN, 0.25)
-    canvas.stroke(line, GREEN, 2)
+def _draw_losses(canvas: Canvas, story: Story, floor: float) -> None:
+    stacked: Counter[float] = Counter()
+    for worker in story.loss_marks:
+        x = canvas.x(worker.left or 0)
+        canvas.stroke(cross(x, floor - 8 - 10 * min(9, stacked[x // 4])), RED, 2)
+        stacked[x // 4] += 1
+
+
+def _draw_total(
+    canvas: Canvas, title: str, points: list[tuple[float, int]], most: int, colour: str, top: float
+) -> float:
+    """A running total in a panel of its own, below `top`. Returns the panel's bottom."""
+    canvas.text(MARGIN, top + 25, title, bold=True)
+    bottom = top + 38 + TOTAL_HEIGHT
+    y = _scale(canvas, most, bottom - TOTAL_HEIGHT, bottom)
+    line = canvas.steps([(0.0, y(0)), *((at, y(total)) for at, total in points)], canvas.seconds)
+    canvas.fill(f"{line}V{bottom:g}z", colour, 0.25)
+    canvas.stroke(line, colour, 2)
+    return bottom
 
 
 def timeline(story: Story) -> str:
     canvas = Canvas(story.now)
     workers, joined = story.timeline.values, story.timeline.seen
-    canvas.text(0, 13, "Each worker, by how it ended", bold=True)
+    canvas.text(MARGIN, 13, "Each worker, by how it ended", bold=True)
     if len(workers) < joined:
-        sampled = f"1 in {story.timeline.stride:,} of {count(joined, 'worker')} drawn"
+        sampled = f"a sample of {len(workers)} from {count(joined, 'worker')}"
         canvas.text(RIGHT, 13, sampled, "end")
-    top = canvas.legend(32, _endings(story)) + 10
+    top = canvas.legend(35, _endings(story), MARGIN) + 12
     pitch = min(16.0, TALLEST_TIMELINE / len(workers))
     height = pitch * len(workers)
     canvas.time_axis(top, top + height)
@@ -122,17 +147,16 @@ def timeline(story: Story) -> str:
         if joined <= LABELLED_ROWS:
             canvas.text(LEFT - 6, y + thickness / 2 + 4, _label(worker), "end")
     for cause, paths in bars.items():
-        faint = cause in (None, Cause.RETIRED) and bool(story.loss_marks)
+        faint = cause in (None, Cause.RETIRED) and story.losses.seen
         canvas.fill("".join(paths), COLOURS[cause], 0.6 if faint else 0.9)
     if joined > LABELLED_ROWS:
         canvas.text(LEFT - 6, top + 9, "1", "end")
         canvas.text(LEFT - 6, top + height, short_number(joined), "end")
     if len(workers) < joined:  # or most losses would be in rows that are not drawn
-        for cause, lost in story.loss_marks.items():
-            marks = (
-                cross(canvas.x(w.left or 0), top + height * w.rank / joined, 2.5) for w in lost
-            )
-            canvas.stroke("".join(marks), COLOURS[cause])
+        lost = story.loss_marks.values
+        for worker in lost[:: 1 + len(lost) // LOSSES_IN_TIMELINE]:
+            mark = cross(canvas.x(worker.left or 0), top + height * worker.rank / joined, 2.5)
+            canvas.stroke(mark, COLOURS[worker.cause])
     return canvas.finish(top + height + 22)
 
 

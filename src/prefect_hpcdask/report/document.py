@@ -17,6 +17,7 @@ TERMINAL_WIDTH = 100
 _LINKABLE = re.compile(r"((?:https?://|www\.)[\w./:%#?=&+~@-]+|[\w.+-]+@[\w-]+\.[\w.-]+)", re.I)
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.I)
 _LIST_MARKER = re.compile(r"^(\d*)([-+=.)])")
+_WITHIN_A_DURATION = re.compile(r"(\b\d+[hm]) (?=\d+[ms]\b)")
 _SAFE_URL = re.compile(r"https?://[\w./:%#?=&+~@-]+", re.ASCII)
 
 
@@ -90,7 +91,7 @@ def _markdown(block: Block) -> str:
         case Bullets():
             return "\n".join(f"- {_markdown(point)}" for point in block.points)
         case Table():
-            head, *body = (" | ".join(map(escape, row)) for row in (block.header, *block.rows))
+            head, *body = (" | ".join(map(_cell, row)) for row in (block.header, *block.rows))
             rule = " | ".join(":--" for _ in block.header)
             return "\n".join(f"| {row} |" for row in (head, rule, *body))
         case Code():
@@ -105,6 +106,10 @@ def _markdown(block: Block) -> str:
             # The UI strips inline SVG, but shows it as an image.
             data = base64.b64encode(block.svg.encode()).decode()
             return f"![{escape(block.description)}](data:image/svg+xml;base64,{data})"
+
+
+def _cell(text: str) -> str:
+    return _WITHIN_A_DURATION.sub("\\1\N{NO-BREAK SPACE}", escape(text))
 
 
 def _text(block: Block, first: str = "", rest: str = "") -> str:

@@ -24,7 +24,7 @@ Json = dict[str, Any]
 LOSSES_LISTED = 10
 FAILURES_LISTED = 10
 GATES_LISTED = 3
-TRACKING = {"items": "per item", "batches": "per batch"}
+TRACKING = {"items": "tracked by item", "batches": "tracked by batch", "mixed": "tracked both ways"}
 
 
 def page(record: Json, pictures: Sequence[Picture] = ()) -> list[Block]:
@@ -32,9 +32,9 @@ def page(record: Json, pictures: Sequence[Picture] = ()) -> list[Block]:
     return [
         Paragraph("", lead=summary["verdict"]),
         *_needs_attention(summary),
+        *_section("What to change", _advice(summary)),
         *pictures,
         *_dashboard(summary),
-        *_section("What to change", _advice(summary)),
         *_section("Workers", _workers(summary)),
         *_section("Items", _items(summary)),
         *_section("Use", _use(summary)),
@@ -99,7 +99,8 @@ def _workers(summary: Json) -> Iterator[Block]:
         losses = losses[:half] + losses[-half:]
         yield Paragraph(f"The first and the last {half} of {workers['lost']:,} losses:")
     if losses:
-        yield Bullets([_loss(loss) for loss in sorted(losses, key=lambda loss: loss["at"])])
+        rows = [_loss(loss) for loss in sorted(losses, key=lambda loss: loss["at"])]
+        yield Table(["Lost at", "Where", "Lifetime", "Why", "Rerun"], rows)
 
 
 def _used_pools(summary: Json) -> dict[str, Json]:
@@ -111,19 +112,22 @@ def _churn(workers: Json, column: str) -> str:
     return f"{workers[column]:,}{why}"
 
 
-def _loss(loss: Json) -> Paragraph:
-    who = f"Job {one_line(loss['job_id'], 60)}" if loss["job_id"] else "A worker"
-    return Paragraph(
-        f"{who} on {one_line(loss['host'], 60)}, up {duration(loss['lifetime'])}, "
-        f"{count(loss['items_rerun'], 'item')} rerun. {one_line(loss['evidence'], 300)}",
-        lead=f"At {duration(loss['at'])}, {cause_name(loss['cause'])}.",
-    )
+def _loss(loss: Json) -> list[str]:
+    job = f"job {one_line(loss['job_id'], 40)} on " if loss["job_id"] else ""
+    evidence = f": {one_line(loss['evidence'], 160)}" if loss["evidence"] else ""
+    return [
+        duration(loss["at"]),
+        job + one_line(loss["host"], 40),
+        duration(loss["lifetime"]),
+        cause_name(loss["cause"]) + evidence,
+        f"{loss['items_rerun']:,}",
+    ]
 
 
 def _items(summary: Json) -> Iterator[Block]:
     maps = summary["maps"]
     if maps:
-        yield Table(["Task", "Items", "Batches", "Task runs", "Item time"], [*map(_map, maps)])
+        yield Table(["Task", "Items", "Batches", "Item time"], [*map(_map, maps)])
     groups = [(row["task"], group) for row in maps for group in row["failures"]]
     groups.sort(key=lambda pair: -pair[1]["count"])
     points = [_failure(task, group) for task, group in groups[:FAILURES_LISTED]]
@@ -157,15 +161,15 @@ def _map(row: Json) -> list[str]:
     if times := row["item_seconds"]:
         low, mean, high = (duration(times[name]) for name in ("shortest", "mean", "longest"))
         time = mean if low == high else f"{mean} ({low} to {high})"
-    return [task, items, f"{row['batches']:,}", TRACKING.get(row["track"], row["track"]), time]
+    return [task, items, f"{row['batches']:,}, {TRACKING[row['track']]}", time]
 
 
 def _failure(task: str, group: Json) -> Paragraph:
     which = first_few(group["indices"], total=group["count"])
     noun = "item" if group["count"] == 1 else "items"
     return Paragraph(
-        f"({one_line(task, 40)}, {noun} {which}) {one_line(group['message'], 300)}",
-        lead=f"{group['count']:,} {one_line(group['exception'], 80)}",
+        f"{one_line(group['message'], 300)} ({noun} {which} of {one_line(task, 40)})",
+        lead=f"{count(group['count'], 'item')} raised {one_line(group['exception'], 80)}:",
     )
 
 

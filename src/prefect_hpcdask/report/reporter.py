@@ -45,6 +45,7 @@ class Reporter:
         self._story = Story()
         self._lines = LogLines(self._story, self._started)
         self._events = Events() if run else None
+        self._sent_events = False
         self._bar: TerminalBar | None = None
         self._uploads: Uploads | None = None
         self._publisher: Publisher | None = None
@@ -111,6 +112,7 @@ class Reporter:
                 "prefect.resource.name": self._tag,
             }
             for event in self._events.due(now, everything) if self._events else ():
+                self._sent_events = True
                 occurred = min(time.time(), self._started + event.at)
                 emit_event(
                     event.name,
@@ -139,6 +141,8 @@ class Reporter:
                 "The Prefect API did not take the final report, so the run page may show an "
                 "earlier one. The run itself is not affected."
             )
+            return
+        if not self._sent_events:
             return
         # A cancelled run's process is killed before Prefect sends what is left at exit.
         flush = threading.Thread(target=EventsWorker.instance().wait_until_empty, daemon=True)

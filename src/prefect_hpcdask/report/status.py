@@ -33,7 +33,7 @@ def gate_opened(entry: ledger.GateOpened) -> str:
         "timeout": f"{gate} timed out {after}, so work began with {have}.",
         "walltime": f"{gate} opened early, {after} with {have}: "
         "waiting longer would have used up their walltime.",
-        "failed": f"{gate} gave up {after} with {have}.",
+        "failed": f"{gate} never opened: {have} {after}.",
     }[entry.why]
 
 

@@ -1,7 +1,7 @@
 """The ledger folded into what the views need. Its size does not grow with the run's length."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prefect_hpcdask.core import ledger
 from prefect_hpcdask.core.jobs import Cause
@@ -51,7 +51,7 @@ class Pool:
     declared: ledger.PoolDeclared | None = None
     counted: ledger.FleetCounted | None = None
     waiting: ledger.Waiting | None = None
-    gate: ledger.GateClosed | None = None  # while it is closed
+    closed_gates: list[ledger.GateClosed] = field(default_factory=list)
     joined: int = 0
     connected: int = 0
     most_connected: int = 0
@@ -99,7 +99,7 @@ class Story:
         self.connected: dict[str, Worker] = {}
         self.most_connected = 0
         self.timeline: Sample[Worker] = Sample(TIMELINE_ROWS)
-        self.loss_marks: dict[Cause, Sample[Worker]] = {}
+        self.loss_marks: Sample[Worker] = Sample(1000)
         self.losses: Ends[Worker] = Ends(LISTED)
         self.joined_by_host: Counter[str] = Counter()
         self.lost_by_host: Counter[str] = Counter()  # to causes that a bad host could explain
@@ -146,7 +146,7 @@ class Story:
             case ledger.Waiting():
                 self.pool(entry.pool).waiting = entry
             case ledger.GateClosed():
-                self.pool(entry.pool).gate = entry
+                self.pool(entry.pool).closed_gates.append(entry)
             case ledger.GateOpened():
                 self._open_gate(entry)
             case ledger.ItemCrashed():
@@ -174,13 +174,21 @@ class Story:
                 self.gate_time = self.gate_wait()
                 self.ending = entry
                 for pool in self.pools.values():
-                    pool.gate = pool.waiting = None
+                    pool.closed_gates, pool.waiting = [], None
             case ledger.ClusterClosed():
                 self.closed = entry
         return None
 
+    def waiting(self, pool: str) -> ledger.Waiting | None:
+        """The pool's latest wait, brought up to now."""
+        if (entry := self.pool(pool).waiting) is None:
+            return None
+        age = self.now - entry.at
+        next_start_in = entry.next_start_in and entry.next_start_in - age
+        return replace(entry, at=self.now, waited=entry.waited + age, next_start_in=next_start_in)
+
     def gate_wait(self) -> float:
-        since = [pool.gate.at for pool in self.pools.values() if pool.gate]
+        since = [gate.at for pool in self.pools.values() for gate in pool.closed_gates]
         if not since:
             return self.gate_time
         start = min(since)
@@ -263,7 +271,7 @@ class Story:
         pool.connected += 1
         pool.most_connected = max(pool.most_connected, pool.connected)
         pool.memory = pool.memory or entry.memory
-        if pool.waiting and not pool.gate and pool.connected >= pool.waiting.target:
+        if pool.waiting and not pool.closed_gates and pool.connected >= pool.waiting.target:
             pool.waiting = None
 
     def _leave(self, entry: ledger.WorkerLeft) -> Worker | None:
@@ -281,7 +289,7 @@ class Story:
             return worker
         pool.lost[entry.cause.value] += 1
         self.losses.add(worker)
-        self.loss_marks.setdefault(entry.cause, Sample(60)).add(worker)
+        self.loss_marks.add(worker)
         host_to_blame = entry.cause in (Cause.NODE_FAILURE, Cause.CRASH, Cause.UNKNOWN)
         if host_to_blame and worker.host in self.joined_by_host:
             self.lost_by_host[worker.host] += 1
@@ -289,10 +297,13 @@ class Story:
 
     def _open_gate(self, entry: ledger.GateOpened) -> None:
         pool = self.pool(entry.pool)
-        pool.gate = pool.waiting = None
+        start = entry.at - entry.waited
+        if same := [gate for gate in pool.closed_gates if gate.target == entry.target]:
+            pool.closed_gates.remove(min(same, key=lambda gate: abs(gate.at - start)))
+        if not pool.closed_gates:
+            pool.waiting = None
         if entry.waited <= 0:
             return
-        start = entry.at - entry.waited
         if not self.gates.seen:
             held = [worker for worker in self.connected.values() if worker.pool == entry.pool]
             waits = [max(0.0, worker.joined - start) for worker in held]
@@ -300,6 +311,8 @@ class Story:
             early = [wait for wait in waits if wait <= entry.waited / 2]
             self.first_gate = GateCost(entry, idle, len(early), max(early, default=0.0))
         self.gates.add(entry)
+        if self.ending:  # which has counted the gates that were still closed
+            return
         while self._gate_spans and self._gate_spans[-1][1] > start:
             begin, end = self._gate_spans.pop()
             self.gate_time -= end - begin

@@ -8,6 +8,7 @@ from prefect_hpcdask.report.advice import advise
 from prefect_hpcdask.report.archive import plain
 from prefect_hpcdask.report.maps import STATES, MapTotals
 from prefect_hpcdask.report.story import LISTED, Pool, Story
+from prefect_hpcdask.report.text import printable
 from prefect_hpcdask.report.verdict import verdict
 
 MAPS_LISTED = 15
@@ -52,8 +53,8 @@ def summarise(story: Story) -> Json:
             "advice": advise(story),
         }
     )
-    if closed:  # whole, however long, or it would not work
-        summary["teardown"]["removal_command"] = closed.removal_command
+    if closed and closed.removal_command:  # whole, however long, or it would not work
+        summary["teardown"]["removal_command"] = printable(closed.removal_command, 10**5)
     return summary
 
 

@@ -8,10 +8,15 @@ from prefect_hpcdask.report.text import one_line
 from prefect_hpcdask.wording import duration
 
 WIDTH = 600
-LEFT, RIGHT = 58, 586
-# An image cannot see the page's theme, so every colour is a middle tone that shows on both.
-INK = "#747c8a"
-CHARACTER_WIDTH = 6.4
+MARGIN = 12
+LEFT, RIGHT = 70, 572
+GREY = "#7d8799"
+CHARACTER_WIDTH = 7.0
+# The browser's theme need not be the page's, so a picture brings its own background.
+_STYLE = (
+    "rect{fill:#fff;stroke:#d4d7dd}text{fill:#3d4452}"
+    "@media(prefers-color-scheme:dark){rect{fill:#1c1d20;stroke:#43464d}text{fill:#d3d7de}}"
+)
 _HOUR = 3600
 _TIME_STEPS = (
     *(0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30),
@@ -50,13 +55,13 @@ class Canvas:
         )
 
     def rule(self, path: str) -> None:
-        self.stroke(path, INK, 1, opacity=0.25)
+        self.stroke(path, GREY, 1, opacity=0.25)
 
     def legend(self, y: float, keys: Iterable[tuple[str, str, str]], x: float = LEFT) -> float:
         """Each key is a label, a colour and a shape. Returns the baseline of the last row."""
         start = x
         for label, colour, shape in keys:
-            width = 30 + CHARACTER_WIDTH * len(label)
+            width = 32 + CHARACTER_WIDTH * len(label)
             if x + width > WIDTH + 10:
                 x, y = start, y + 17
             if shape == "box":
@@ -69,20 +74,15 @@ class Canvas:
             x += width
         return y
 
-    def time_axis(self, top: float, bottom: float) -> None:
+    def time_axis(self, top: float, bottom: float, labelled: bool = True) -> None:
         days = 24 * _HOUR * math.ceil(self.seconds / (7 * 24 * _HOUR))
-        step = next((step for step in _TIME_STEPS if self.seconds / step <= 7), days)
+        step = next((step for step in _TIME_STEPS if self.seconds / step < 7.5), days)
         for number in range(int(self.seconds / step) + 1):
             at = number * step
             self.rule(f"M{self.x(at):g} {top:g}V{bottom + 4:g}")
             label = f"{at / (24 * _HOUR):g}d" if step == days else duration(at)
-            anchor = "end" if self.x(at) > RIGHT - 12 else "middle"
-            self.text(
-                self.x(at) + (12 if anchor == "end" else 0),
-                bottom + 17,
-                label if at else "0",
-                anchor,
-            )
+            if labelled:
+                self.text(self.x(at), bottom + 18, label if at else "0", "middle")
 
     def steps(self, points: Sequence[tuple[float, float]], until: float) -> str:
         """A path that holds each height until the next point's time."""
@@ -94,10 +94,13 @@ class Canvas:
         return f"{''.join(path)}H{self.x(until):g}"
 
     def finish(self, height: float) -> str:
+        height = math.ceil(height) + 2 * MARGIN - 4
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height:g}" '
-            f'viewBox="0 0 {WIDTH} {height:g}" font-family="system-ui, sans-serif" '
-            f'font-size="12" fill="{INK}" fill-rule="evenodd">{"".join(self._parts)}</svg>'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+            f'viewBox="0 0 {WIDTH} {height}" font-family="system-ui, sans-serif" font-size="13" '
+            f'fill-rule="evenodd"><style>{_STYLE}</style>'
+            f'<rect x=".5" y=".5" width="{WIDTH - 1}" height="{height - 1}" rx="8"/>'
+            f'<g transform="translate(0 {MARGIN - 2})">{"".join(self._parts)}</g></svg>'
         )
 
 

@@ -64,7 +64,7 @@ def _line(story: Story, width: int) -> str:
     if story.ending or not story.maps.running:
         return ""
     known = max(story.maps.running.values(), key=lambda known: known.totals.items)
-    if waiting := story.pool(known.totals.pool).waiting:
+    if waiting := story.waiting(known.totals.pool):
         return status.waiting(waiting)[:width]
     text = status.progress(known)
     room = min(BAR_WIDTH, width - len(text) - 3)

@@ -1,4 +1,7 @@
-"""The report's first line: is the run waiting and why, how far it has got, or how it ended."""
+"""The report's first line: is the run waiting and why, how far it has got, or how it ended.
+
+The artifact's card shows only its start, so what matters most comes first.
+"""
 
 from collections import Counter
 
@@ -26,24 +29,25 @@ def _by_state(story: Story) -> dict[str, int]:
 def _ended(story: Story) -> str:
     maps, by_state = story.maps, _by_state(story)
     completed = by_state.pop("completed")
-    items = count(maps.items, "item")
-    if completed == maps.items:
-        outcome = f"all {items} completed" if completed > 1 else f"{items} completed"
-    else:
-        others = states({**by_state, "unfinished": maps.items - maps.done})
-        outcome = f"{completed:,} of {items} completed, {others}"
     state = story.ending.state if story.ending else "Failing"
     took = duration(story.ending.at if story.ending else story.now)
-    line = f"{state} {'in' if state == 'Completed' else 'after'} {took}: {outcome}."
-    if story.failure:
-        first_line = story.failure.message.strip().partition("\n")[0]
-        line += f" {story.failure.error}: {sentence(one_line(first_line))}"
-    return line
+    items = count(maps.items, "item")
+    verb = "" if state == "Completed" and not story.failure else " completed"
+    if completed < maps.items:
+        others = states({**by_state, "unfinished": maps.items - maps.done})
+        outcome = f"{completed:,} of {items}{verb}, {others}, after {took}."
+    else:
+        every = "all " if completed > 1 else ""
+        outcome = f"{every}{items}{verb} in {took}."
+    if not story.failure:
+        return f"{state}: {outcome}"
+    why = sentence(one_line(story.failure.message.strip().partition("\n")[0]))
+    return f"{state}: {story.failure.error}: {why} {outcome[0].upper()}{outcome[1:]}"
 
 
 def _under_way(story: Story) -> str:
     maps = story.maps
-    waits = [status.waiting(pool.waiting) for pool in story.pools.values() if pool.waiting]
+    waits = [status.waiting(wait) for name in story.pools if (wait := story.waiting(name))]
     if not story.cluster and not waits:
         return "Starting the cluster."
     if not maps.running:
@@ -51,10 +55,9 @@ def _under_way(story: Story) -> str:
         return f"Idle: {count(maps.done, 'item')} done, none waiting, {workers} connected."
     done = f"{maps.done:,} of {count(maps.items, 'item')} done"
     pools = [story.pool(known.totals.pool) for known in maps.running.values()]
-    if not story.connected or all(pool.waiting or pool.gate for pool in pools):
+    if not story.connected or all(pool.waiting or pool.closed_gates for pool in pools):
         return " ".join([*(waits[:2] or ["Waiting for workers."]), f"{done}."])
-    line = f"Running on {count(len(story.connected), 'worker')}: {done}"
-    line += f" ({percent(maps.done, maps.items)})"
+    line = f"Running: {done} ({percent(maps.done, maps.items)})"
     by_state = _by_state(story)
     if bad := states({**by_state, "completed": 0}):
         line += f", {bad}"
@@ -62,4 +65,4 @@ def _under_way(story: Story) -> str:
     estimates = [known.seconds_left() or 0.0 for known in maps.running.values()]
     if all(estimates):
         line += f", about {duration(max(1, round(max(estimates))))} left"
-    return " ".join([f"{line}.", *waits[:2]])
+    return " ".join([f"{line}, on {count(len(story.connected), 'worker')}.", *waits[:2]])

@@ -1,0 +1,61 @@
+import logging
+import os
+
+import pytest
+
+from prefect_hpcdask.report.terminal import CLEAR_LINE, TerminalBar
+from tests.report.ledgers import small_run, story_of
+
+
+@pytest.fixture
+def terminal():
+    screen, device = os.openpty()
+
+    def read():
+        stream.write("$")
+        stream.flush()
+        seen = b""
+        while not seen.endswith(b"$"):
+            seen += os.read(screen, 4096)
+        return seen.decode()[:-1]
+
+    with open(device, "w") as stream:
+        yield stream, read
+    os.close(screen)
+
+
+def story_at(seconds):
+    return story_of(entry for entry in small_run() if entry.at <= seconds)
+
+
+def test_the_bar_shows_the_wait_then_the_time_left_and_is_gone_at_the_end(terminal):
+    stream, read = terminal
+    bar = TerminalBar(stream)
+    bar.show(story_at(5))
+    assert read().startswith(f"{CLEAR_LINE}Waiting for workers: 0 of 3")
+    bar.show(story_at(100))
+    assert read() == (
+        f"{CLEAR_LINE}[########------------] "
+        "count_cells: 85 of 200 items (42%), about 1m 19s left\r"
+    )
+    bar.close()
+    assert read() == f"{CLEAR_LINE}\r"
+
+
+def test_the_bar_gives_way_to_a_log_line(terminal, monkeypatch):
+    stream, read = terminal
+    monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(stream)])
+    bar = TerminalBar(stream)
+    bar.show(story_at(100))
+    logging.getLogger("user").error("short")
+    bar.close()
+    assert read().endswith(f"left\r{CLEAR_LINE}\rshort\r\n")
+
+
+def test_there_is_a_bar_only_on_a_terminal(terminal, monkeypatch):
+    assert TerminalBar.if_wanted() is None
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", terminal[0])
+    bar = TerminalBar.if_wanted()
+    assert bar is not None
+    bar.close()
