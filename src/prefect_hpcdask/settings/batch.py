@@ -18,9 +18,9 @@ from prefect_hpcdask.settings.setting import (
 from prefect_hpcdask.settings.shape import JobShape, worker_memory
 
 _GPU_REQUEST = re.compile(
-    r"(?:--gres[= ](?:\S*,)?gpu(?::[A-Za-z][\w.-]*)?(?::(\d+))?(?![\w:])"
+    r"(?:--gres[= ](?:\S*,)?gpu(?::[\w.-]+?)??(?::(\d+))?(?![\w:.-])"
     r"|(?:--gpus(?:-per-node|-per-task)?[= ]|(?<!\S)-G ?)(?:[\w.-]+:)?(\d+)"
-    r"|\b(?:n?gpus?|request_?gpus) ?= ?(\d+)"
+    r"|(?<![\w-])(?:n?gpus?|request_?gpus) ?= ?(\d+)"
     r"|-gpu +\"?num=(\d+))",
     re.IGNORECASE,
 )

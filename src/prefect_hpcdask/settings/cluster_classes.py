@@ -61,8 +61,8 @@ def identify(setting: Setting) -> ClusterKind:
     try:
         found = pkgutil.resolve_name(value)
     except (ImportError, AttributeError, ValueError) as error:
-        match = closest(value.rpartition(".")[2], BATCH_CLASSES.values())
-        fix = f"Did you mean dask_jobqueue.{match}?" if match else "Install it, or fix the path."
+        match = closest(value.rpartition(".")[2].lower().removesuffix("cluster"), NAMES)
+        fix = f'Did you mean "{match}"?' if match else "Install it, or fix the path."
         raise setting.error(f"it cannot be imported ({error}). {fix}") from error
     if not callable(found):
         raise setting.error("this is not a class. Give the path of a Dask cluster class.")

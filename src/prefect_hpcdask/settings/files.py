@@ -26,9 +26,11 @@ _ENDLESS_KEY = re.compile(
     f"{{{MAX_DEPTH}}}",
     re.MULTILINE,
 )
+# The YAML scanner takes seconds to get through a thousand open brackets.
+_ENDLESS_BRACKETS = re.compile(rf"(?:[\[{{][\w\s:,\"']{{0,20}}){{{2 * MAX_DEPTH}}}")
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path, *, last_key_wins: bool = False) -> dict[str, Any]:
     if path.suffix.lower() not in SUFFIXES:
         raise SettingsError(f"{path} must be TOML or YAML, with a name that ends .toml or .yaml.")
     if not path.is_file():
@@ -40,7 +42,9 @@ def read_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
-    data = (read_toml if path.suffix.lower() == ".toml" else read_yaml)(text, str(path))
+    if path.suffix.lower() == ".toml":
+        return read_toml(text, str(path))
+    data = read_yaml(text, str(path), last_key_wins=last_key_wins)
     if data is None:
         return {}
     if not isinstance(data, dict):
@@ -67,8 +71,10 @@ def read_toml(text: str, source: str) -> dict[str, Any]:
     return data
 
 
-def read_yaml(text: str, source: str) -> Any:
+def read_yaml(text: str, source: str, *, last_key_wins: bool = False) -> Any:
     _refuse_oversized(text, source)
+    if _ENDLESS_BRACKETS.search(text):
+        raise _too_deep(source)
     try:
         nodes = list(YAML(typ="safe", pure=True).compose_all(text))
     except RecursionError:
@@ -79,7 +85,7 @@ def read_yaml(text: str, source: str) -> Any:
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         fix = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
         raise SettingsError(f"{source} is not valid YAML{place}: {problem}.{fix}") from None
-    builder = _Builder(source)
+    builder = _Builder(source, last_key_wins)
     documents = [data for node in nodes if (data := builder.build(node)) is not None]
     if len(documents) > 1:
         raise SettingsError(f"{source} holds several YAML documents. Remove the `---` between.")
@@ -102,7 +108,8 @@ def scalar(text: str) -> Any:
 class _Builder:
     """Counts what aliases expand to, which a YAML loader does not."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, last_key_wins: bool) -> None:
+        self.last_key_wins = last_key_wins
         self.source = source
         self.values = 0
 
@@ -130,7 +137,7 @@ class _Builder:
         for key, value in node.value:
             if not isinstance(key, ScalarNode):
                 raise self._error(key, "a key must be plain text. Quote a value that has braces.")
-            if key.value in own:
+            if key.value in own and not self.last_key_wins:
                 raise self._error(key, f"{key.value} is given twice. Keep one of the two.")
             own[key.value] = self.build(value, depth + 1)
         merged = own.pop("<<", [])

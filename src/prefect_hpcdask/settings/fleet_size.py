@@ -45,7 +45,7 @@ def _adaptive(adapt: Settings, shape: JobShape, unbounded: int, notes: list[str]
         if key not in adapt or (amount := adapt[key].read(reader)) is None:
             continue
         end, _, unit = key.partition("_")
-        if unit == "memory" and shape.memory is None:
+        if (unit == "memory" and shape.memory is None) or (unit and not shape.known):
             continue
         if unit == "jobs":
             workers = amount * shape.workers

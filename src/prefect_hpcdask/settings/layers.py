@@ -156,6 +156,7 @@ def read_layer(data: Mapping[str, Any], source: Source) -> Layer:
     if "client_kwargs" in entries:
         layer.client_kwargs = _keywords(entries["client_kwargs"])
     if "pools" in entries:
+        entries["pools"].entries()  # refuses names that differ only in case or dashes
         for name, pool in entries["pools"].entries(str.strip).items():
             layer.pools[name] = _named_pool(name, pool)
     _refuse_two_clusters(entries)
@@ -228,8 +229,7 @@ def _workers(setting: Setting) -> Settings:
     }
     refuse_unknown(entries, _FLEET, hints | dict.fromkeys(KEYS, "It belongs at the top level."))
     fleet = _read(entries, _FLEET)
-    bounds = {key: fleet.pop(key) for key in ("min_workers", "max_workers") if key in fleet}
-    bounds = without_nulls(bounds)
+    bounds = without_nulls({key: fleet.pop(key) for key in list(fleet) if key.endswith("_workers")})
     least, most = bounds.get("min_workers"), bounds.get("max_workers")
     if least and most and least.value > most.value:
         raise least.error(f"this is more than max_workers, {most.value}. Swap or change them.")
@@ -255,7 +255,7 @@ def _pool(entries: Settings) -> PoolLayer:
 
 
 def _named_pool(name: str, setting: Setting) -> PoolLayer:
-    if name == DEFAULT_POOL:
+    if name.lower() == DEFAULT_POOL:
         raise setting.error("the default pool's settings belong at the top level. Move them there.")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", name):
         raise setting.error(

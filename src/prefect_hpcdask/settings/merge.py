@@ -5,7 +5,7 @@ from dataclasses import fields
 from prefect_hpcdask.core.plan import DEFAULT_POOL
 from prefect_hpcdask.settings.cluster_classes import ClusterKind, identify
 from prefect_hpcdask.settings.layers import ADAPT_BOUNDS, Layer, PoolLayer
-from prefect_hpcdask.settings.setting import Setting, Settings, without_nulls
+from prefect_hpcdask.settings.setting import Setting, Settings, plain_key, without_nulls
 from prefect_hpcdask.settings.site import backend_of_jobqueue
 from prefect_hpcdask.settings.sources import Sources
 
@@ -20,6 +20,9 @@ def merge(sources: Sources, notes: list[str]) -> tuple[ClusterKind, Layer]:
     if sources.jobqueue and not (winner and winner[1].outranks(sources.jobqueue)):
         winner = "cluster_class", backend_of_jobqueue(sources.jobqueue)
     kind = _kind(*winner) if winner else ClusterKind("local")
+    # A variable's name has neither case nor dashes, so it takes another source's spelling.
+    names = [name for layer in sources.layers for name in layer.pools]
+    spelling = {plain_key(name): name for name in sorted(names, key=lambda n: n != plain_key(n))}
     for layer, choice in reversed(list(zip(sources.layers, choices, strict=True))):
         merged.batching |= layer.batching
         merged.client_kwargs |= layer.client_kwargs
@@ -33,7 +36,9 @@ def merge(sources: Sources, notes: list[str]) -> tuple[ClusterKind, Layer]:
                 )
         else:
             for name, pool in layer.pools.items():
-                _lay_over(merged.pools.setdefault(name, PoolLayer()), pool, notes)
+                _lay_over(
+                    merged.pools.setdefault(spelling[plain_key(name)], PoolLayer()), pool, notes
+                )
         merged.run |= run
     if winner:
         merged.run[winner[0]] = winner[1]

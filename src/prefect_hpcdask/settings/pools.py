@@ -115,7 +115,7 @@ class PoolBuilder:
         if self.kind.backend == "existing":
             for setting in given.values():
                 raise setting.error("the cluster is already running, so this cannot apply to it.")
-        return JobShape(values_of(given), given)
+        return JobShape(values_of(given), given, known=False)
 
     def _with_times(self, plan: PoolPlan, pool: PoolLayer, shape: JobShape) -> PoolPlan:
         walltime, margin = shape.walltime, None

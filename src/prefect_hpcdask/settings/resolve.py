@@ -52,6 +52,9 @@ def explain(arguments: RunnerArguments) -> Explained:
     if run.get("max_memory"):
         pools = with_ladders(pools, kind.backend, merged.run["max_memory"], notes)
     adapt_kwargs = {} if builder.managed else values_of(merged.pools[DEFAULT_POOL].adapt_kwargs)
+    plan = pools[DEFAULT_POOL].plan
+    if kind.backend == "other" and merged.pools[DEFAULT_POOL].workers.get("max_workers"):
+        adapt_kwargs |= _as_adapt_kwargs(plan)
     settings = RunSettings(
         backend=kind.backend,
         pools=pools,
@@ -74,6 +77,12 @@ def explain(arguments: RunnerArguments) -> Explained:
         {key: setting.source.name for key, setting in chosen.items()},
         builder.origins,
     )
+
+
+def _as_adapt_kwargs(plan: PoolPlan) -> dict[str, int]:
+    if plan.min_workers == plan.max_workers:
+        return {}
+    return {"minimum": plan.min_workers, "maximum": plan.max_workers}
 
 
 def read_gate(value: Any, pool: PoolPlan) -> GatePlan:

@@ -20,6 +20,7 @@ class JobShape:
     lifetime: Setting | None = None  # Dask's own limit on a worker, which the fleet takes over
     gpus: int = 0
     resources: dict[str, float] = field(default_factory=dict)
+    known: bool = True  # False for a cluster whose workers someone else starts
     usual_count: int = 1  # of workers, when no setting gives one
 
 

@@ -54,10 +54,10 @@ def profile_section(jobqueue: Setting | None, config_name: str) -> Settings:
 def dask_section(config_name: str) -> Settings:
     """`jobqueue.<config_name>` in Dask's configuration, each value as its file spells it."""
     import dask.config
-    import dask_jobqueue
+    import dask_jobqueue  # noqa: F401  (registers its defaults)
 
-    packaged = files.read_file(Path(dask_jobqueue.__file__).with_name("jobqueue.yaml"))
-    defaults = _section(packaged, config_name)
+    packaged = (_section(table, config_name) for table in dask.config.defaults)
+    defaults = {key: value for section in packaged for key, value in section.items()}
     in_files = [
         (path, _section(data, config_name))
         for path, data in dask.config.collect_yaml(dask.config.paths, return_paths=True)
@@ -80,7 +80,7 @@ def _as_written(path: Path, config_name: str, key: str, value: Any) -> Any:
     if not isinstance(value, int | float):
         return value
     try:
-        return _section(files.read_file(path), config_name).get(key, value)
+        return _section(files.read_file(path, last_key_wins=True), config_name).get(key, value)
     except SettingsError as error:
         raise SettingsError(f"Dask's configuration cannot be checked: {error}") from None
 

@@ -11,7 +11,7 @@ from dotenv import dotenv_values
 from prefect_hpcdask.errors import SettingsError
 from prefect_hpcdask.settings import files
 from prefect_hpcdask.settings.arguments import RunnerArguments
-from prefect_hpcdask.settings.layers import ARGUMENTS, KEYS, Layer, read_layer
+from prefect_hpcdask.settings.layers import ARGUMENTS, JOB_KEYS, KEYS, Layer, read_layer
 from prefect_hpcdask.settings.profiles import load_profile
 from prefect_hpcdask.settings.setting import Setting, Source, closest, plain_key
 
@@ -92,7 +92,8 @@ def _variables(variables: Mapping[str, str | None], source: Source, notes: list[
 
 
 def _variable_value(variable: str, text: str) -> Any:
-    return files.read_yaml(text, variable) if text[0] in "[{" else files.scalar(text)
+    is_table = text.startswith("{") or (text.startswith("[") and text.endswith("]"))
+    return files.read_yaml(text, variable) if is_table else files.scalar(text)
 
 
 def _inner_table(table: dict[str, Any], key: str, variable: str) -> dict[str, Any]:
@@ -113,6 +114,10 @@ def _inner_table(table: dict[str, Any], key: str, variable: str) -> dict[str, An
 def _unknown_variable(variable: str, key: str, notes: list[str]) -> None:
     parents = [known for known in KEYS if key.startswith(f"{known}_") and known != "cluster"]
     guess = f"{parents[0]}__{key[len(parents[0]) + 1 :]}" if parents else closest(key, KEYS)
+    if key in JOB_KEYS:
+        guess = f"cluster_kwargs__{key}"
+    elif key in ("min_workers", "max_workers"):
+        guess = f"workers__{key}"
     if guess:
         raise SettingsError(f"{variable} is not a setting. Did you mean {PREFIX}{guess.upper()}?")
     # Not an error: Kubernetes, for one, makes such variables from a service's name.

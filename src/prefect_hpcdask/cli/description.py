@@ -1,0 +1,173 @@
+"""What `describe` prints: one document of plain data, and the same as text."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from prefect_hpcdask import wording
+from prefect_hpcdask.backends import create_backend
+from prefect_hpcdask.backends.base import Backend, RunIdentity
+from prefect_hpcdask.core.plan import DEFAULT_POOL
+from prefect_hpcdask.settings.resolve import Explained
+from prefect_hpcdask.settings.resolved import PoolSettings
+
+VERSION = 1
+_EXAMPLE_TAG = "hpcdask-0000000000"
+_HIDDEN = "(not shown)"
+_MAY_HOLD_SECRETS = ("env", "custom_cluster_spec", "security")
+_SIZES = ("memory", "memory_limit", "mem", "disk")
+_TIMES = ("walltime", "death_timeout")
+
+
+def description(explained: Explained) -> dict[str, Any]:
+    """The default pool's keys are at the top level, as in a profile."""
+    settings = explained.settings
+    backend = create_backend(settings, RunIdentity(_EXAMPLE_TAG))
+    pools = {
+        name: _pool(pool, backend, explained.pool_origins.get(name, {}))
+        for name, pool in settings.pools.items()
+    }
+    default = pools.pop(DEFAULT_POOL)
+    custom = settings.cluster_class
+    return {
+        "version": VERSION,
+        "backend": settings.backend,
+        "cluster_class": custom and f"{custom.__module__}.{getattr(custom, '__name__', '')}",
+        "address": settings.address,
+        "batch_size": settings.batching.size,
+        "track": settings.batching.track,
+        "max_crashes": settings.max_crashes,
+        "max_memory_bytes": explained.max_memory,
+        "client_kwargs": dict.fromkeys(settings.client_kwargs, _HIDDEN),
+        "performance_report_path": settings.performance_report_path,
+        **default,
+        "sources": {**explained.origins, **default["sources"]},
+        "pools": pools,
+        "notes": list(settings.notes),
+    }
+
+
+def _pool(pool: PoolSettings, backend: Backend, sources: Mapping[str, str]) -> dict[str, Any]:
+    plan, kwargs = pool.plan, pool.cluster_kwargs
+    unknown_class = backend.settings.backend == "other"
+    job_memory = plan.memory and plan.memory * plan.workers_per_job
+    shown = {
+        key: _HIDDEN if _may_be_secret(key, value, unknown_class) else value
+        for key, value in kwargs.items()
+    }
+    if unknown_class:
+        kwargs = {}
+    return {
+        "managed": plan.managed,
+        "cores": kwargs.get("cores", plan.threads * plan.workers_per_job),
+        "processes": plan.workers_per_job,
+        "memory_bytes": kwargs.get("memory", job_memory),
+        "walltime_seconds": _whole(plan.walltime),
+        "queue": kwargs.get("queue"),
+        "account": kwargs.get("account", kwargs.get("project")),
+        "gpus": pool.gpus,
+        "threads_per_worker": plan.threads,
+        "worker_memory_bytes": plan.memory,
+        "min_workers": plan.min_workers,
+        "max_workers": plan.max_workers,
+        "min_jobs": math.ceil(plan.min_workers / plan.workers_per_job),
+        "max_jobs": math.ceil(plan.max_workers / plan.workers_per_job),
+        "drain_margin_seconds": _whole(plan.drain_margin),
+        "no_workers_timeout_seconds": _whole(plan.no_workers_timeout),
+        "gate_workers": plan.gate.workers,
+        "gate_timeout_seconds": _whole(plan.gate.timeout),
+        "gate_on_timeout": "fail" if plan.gate.fail_on_timeout else "proceed",
+        "tags": sorted(plan.tags),
+        "resources": dict(plan.resources),
+        "next_pool_after_memory_kill": plan.bigger,
+        "cluster_kwargs": json.loads(json.dumps(shown, default=str, skipkeys=True)),
+        "sources": dict(sources),
+        "job_script": backend.describe(plan.name),
+    }
+
+
+def _may_be_secret(key: str, value: Any, unknown_class: bool) -> bool:
+    if value is None or isinstance(value, bool | int | float) or not value:
+        return False
+    return unknown_class or key in _MAY_HOLD_SECRETS
+
+
+def _whole(seconds: float | None) -> float | None:
+    return int(seconds) if seconds is not None and seconds == int(seconds) else seconds
+
+
+def as_text(described: Mapping[str, Any]) -> str:
+    sources = described["sources"]
+    ceiling = described["max_memory_bytes"]
+    run = {
+        "cluster_class": described["cluster_class"] or described["backend"],
+        "address": described["address"],
+        "batching.size": described["batch_size"] or "auto",
+        "batching.track": described["track"],
+        "max_crashes": described["max_crashes"],
+        "max_memory": ceiling and wording.size(ceiling),
+        "performance_report_path": described["performance_report_path"],
+        **{f"client_kwargs.{key}": value for key, value in described["client_kwargs"].items()},
+    }
+    parts = [_table(run | _rows(described), sources), _fleet(described), described["job_script"]]
+    for name, pool in described["pools"].items():
+        heading = f"Pool {name}, which holds jobs only while it has work"
+        if pool["sources"] or "@" not in name:
+            parts += [f"{heading}:", _table(_rows(pool), pool["sources"])]
+        else:
+            parts.append(f"{heading}, for items that were killed for memory:")
+        parts += [_fleet(pool), pool["job_script"]]
+    parts += [f"Note: {note}" for note in described["notes"]]
+    return "\n\n".join(part.rstrip() for part in parts)
+
+
+def _rows(pool: Mapping[str, Any]) -> dict[str, Any]:
+    def time(key: str, otherwise: str) -> str:
+        return otherwise if pool[key] is None else wording.duration(pool[key])
+
+    rows = {
+        "workers": _span(pool["min_workers"], pool["max_workers"]) if pool["managed"] else None,
+        "workers.drain_margin": pool["walltime_seconds"] and time("drain_margin_seconds", "auto"),
+        "workers.no_workers_timeout": time("no_workers_timeout_seconds", "never"),
+        "gate.workers": pool["gate_workers"] or "off",
+        "gate.timeout": time("gate_timeout_seconds", "never"),
+        "gate.on_timeout": pool["gate_on_timeout"],
+        "tags": pool["tags"],
+        "resources": pool["resources"],
+        "gpus": pool["gpus"] or None,
+    }
+    for key, value in sorted(pool["cluster_kwargs"].items()):
+        if value and isinstance(value, int | float) and key in _SIZES + _TIMES:
+            value = wording.size(value) if key in _SIZES else wording.duration(value)
+        rows[f"cluster_kwargs.{key}"] = value
+    return rows
+
+
+def _table(rows: Mapping[str, Any], sources: Mapping[str, str]) -> str:
+    cells = [("SETTING", "VALUE", "FROM")] + [
+        (key, value if isinstance(value, str) else json.dumps(value), sources.get(key, "default"))
+        for key, value in rows.items()
+        if value not in (None, [], {})
+    ]
+    keys = max(len(key) for key, _, _ in cells)
+    values = min(40, max(len(value) for _, value, _ in cells))
+    return "\n".join(f"{key:{keys}}  {value:{values}}  {source}" for key, value, source in cells)
+
+
+def _fleet(pool: Mapping[str, Any]) -> str:
+    if not pool["managed"]:
+        return "The runner submits no jobs to this cluster."
+    memory = pool["worker_memory_bytes"]
+    workers = _span(pool["min_workers"], pool["max_workers"], "worker")
+    jobs = _span(pool["min_jobs"], pool["max_jobs"], "job")
+    return (
+        f"{workers} in {jobs}. Each job has {wording.count(pool['processes'], 'worker')}, and each "
+        f"worker {wording.count(pool['threads_per_worker'], 'thread')} and "
+        f"{wording.size(memory) if memory else 'no memory limit'}."
+    )
+
+
+def _span(least: int, most: int, noun: str | None = None) -> str:
+    top = wording.count(most, noun) if noun else f"{most:,}"
+    return top if least == most else f"{least:,} to {top}"

@@ -1,0 +1,269 @@
+"""For `check`: one job, followed from the queue to the Prefect API."""
+
+import asyncio
+import platform
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from importlib import metadata
+from typing import Any
+
+import psutil
+from distributed import Client
+
+from prefect_hpcdask import wording
+from prefect_hpcdask.backends import create_backend
+from prefect_hpcdask.backends.base import Endpoint, QueueError, RunIdentity, SubmitError
+from prefect_hpcdask.cli.trial_code import CodeToImport, import_on_worker
+from prefect_hpcdask.core.jobs import Cause, Ended, Held, JobStatus, Pending, Running
+from prefect_hpcdask.errors import ClusterError
+from prefect_hpcdask.settings.cluster_classes import BATCH_CLASSES
+from prefect_hpcdask.settings.resolved import RunSettings
+
+_SHORT_WALLTIME = 600.0
+_SHORT_POOL = "@short"
+_PATIENCE_WITH_LONG_JOB = 15.0
+_PACKAGES = ("prefect-hpcdask", "prefect", "dask", "distributed", "cloudpickle", "pydantic")
+_VANISHED = Ended(Cause.UNKNOWN, "the queue no longer lists it")
+_FIX_ENVIRONMENT = "Set python, job_script_prologue or the image so that workers match."
+
+
+class _Failed(Exception):
+    """The current step failed, for the reason in the message."""
+
+
+class Trial:
+    def __init__(
+        self, settings: RunSettings, pool: str, code: CodeToImport | None, timeout: float
+    ) -> None:
+        self._settings, self._pool, self._code, self._timeout = settings, pool, code, timeout
+        tag = f"hpcdask-{secrets.token_hex(5)}"
+        self._backend = create_backend(_with_short_pool(settings, pool), RunIdentity(tag))
+        self._job = f"{tag}-1"
+        self._managed = settings.pools[pool].plan.managed
+        self._open = ExitStack()
+        self._client: Client
+        self._worker = ""
+        self._submitted = time.monotonic()
+        self._next_query = 0.0
+        self._status: JobStatus | None = None
+        self._query_fault = ""
+
+    def run(self) -> bool:
+        path = [("Dask scheduler is up", self._start)]
+        if self._managed:
+            path += [("job was accepted", self._submit), ("job started", self._wait_for_start)]
+        path.append(("worker reached the scheduler", self._wait_for_worker))
+        probes = [
+            ("same Python and package versions", self._versions),
+            ("worker can import your code", self._import),
+            ("worker can reach the Prefect API", self._api),
+        ]
+        try:
+            passed = all(_step(*step) for step in path)
+            # One probe's failure does not hide the next one's.
+            passed = passed and all([_step(*probe) for probe in probes])
+        finally:
+            with suppress(Exception):
+                self._open.close()
+            clean = _step("cleaned up", self._clean_up)
+        return passed and clean
+
+    def _start(self) -> str:
+        self._endpoint: Endpoint = self._backend.start(lambda line: _say("", line))
+        options = {"set_as_default": False, **self._settings.client_kwargs}
+        if self._endpoint.security:
+            options["security"] = self._endpoint.security
+        try:
+            self._client = self._open.enter_context(Client(self._endpoint.address, **options))
+        except OSError as error:
+            raise _Failed(f"{error}\nCheck the address, interface and security.") from error
+        self._submitted = time.monotonic()
+        return self._endpoint.address
+
+    def _submit(self) -> str:
+        return f"{self._backend.label} job {self._backend.submit(self._job, self._pool)}"
+
+    def _wait_for_start(self) -> str:
+        said = ""
+        while not self._find_worker():
+            status = self._query()
+            # A job that has ended did start, and the next step gives its log.
+            if isinstance(status, Running) or (isinstance(status, Ended) and self._log()):
+                break
+            if isinstance(status, Ended | Held):
+                raise _Failed(self._why_it_ended(status))
+            reason = self._query_fault or (status.reason if isinstance(status, Pending) else "")
+            if isinstance(status, Pending) and status.hopeless:
+                raise _Failed(f"it can never start ({reason}). {status.hopeless}")
+            if self._waited() > self._timeout:
+                raise _Failed(
+                    f"still waiting after {wording.duration(self._waited())} "
+                    f"({reason or 'the queue gives no reason'}). Try a longer --timeout."
+                )
+            if reason and reason != said:
+                _say("", f"waiting: {(said := reason)}")
+            if isinstance(status, Pending) and self._waited() > _PATIENCE_WITH_LONG_JOB:
+                self._shorten()
+            time.sleep(0.25)
+        return f"after {wording.duration(self._waited())}"
+
+    def _shorten(self) -> None:
+        """Only the real request shows whether the queue allows it, but a short one starts sooner."""
+        if self._pool == _SHORT_POOL or _SHORT_POOL not in self._backend.settings.pools:
+            return
+        self._backend.cancel([self._job])
+        self._pool, self._job, self._status = _SHORT_POOL, f"{self._backend.run.tag}-2", None
+        _say("", f"asking for {wording.duration(_SHORT_WALLTIME)} instead: {self._submit()}")
+
+    def _wait_for_worker(self) -> str:
+        while not self._find_worker():
+            status = self._query() if self._managed else None
+            if isinstance(status, Ended | Held):
+                why = self._why_it_ended(status)
+            elif self._waited() > self._timeout:
+                why = f"no worker joined in {wording.duration(self._waited())}.\n{self._log()}"
+            else:
+                time.sleep(0.25)
+                continue
+            raise _Failed(f"{why.rstrip()}\n{self._network_advice()}")
+        return self._worker
+
+    def _why_it_ended(self, status: Ended | Held) -> str:
+        return f"the job is over: {status.evidence.rstrip('.')}.\n{self._log()}"
+
+    def _versions(self) -> str:
+        theirs = self._on_worker(platform.python_version)
+        versions = {"Python": (platform.python_version(), theirs)}
+        for package in _PACKAGES:
+            try:
+                found = self._on_worker(metadata.version, package)
+            except metadata.PackageNotFoundError:
+                found = "missing"
+            versions[package] = (metadata.version(package), found)
+        differences = {
+            name: f"{name} is {here} here, and {there} on the worker."
+            for name, (here, there) in versions.items()
+            if here != there
+        }
+        if theirs.startswith("{}.{}.".format(*sys.version_info)):
+            differences.pop("Python", None)  # pickles pass between patch releases
+        if differences:
+            raise _Failed("\n".join([*differences.values(), _FIX_ENVIRONMENT]))
+        shown = ("Python", "prefect", "distributed")
+        return ", ".join(f"{name} {versions[name][1]}" for name in shown)
+
+    def _import(self) -> str | None:
+        if self._code is None:
+            _say("skip", "worker can import your code: name the flow's file with --import")
+            return None
+        if problem := self._on_worker(import_on_worker, self._code):
+            raise _Failed(f"{problem}\nInstall what is missing where the workers run.")
+        return self._code.module
+
+    def _api(self) -> str:
+        from prefect.settings import get_current_settings
+
+        from prefect_hpcdask.remote.api_access import ApiAccess
+        from prefect_hpcdask.remote.api_probe import find_direct
+
+        url = get_current_settings().api.url
+        if not url:
+            return "through the flow's process, which starts a temporary server: none is set"
+        api = ApiAccess.from_settings(url)
+        reached, why = asyncio.run(find_direct(api))
+        if reached is None:
+            raise _Failed(
+                f"even this machine cannot: {why}.\nCheck PREFECT_API_URL and the server."
+            )
+        why = self._on_worker(_api_fault, api)
+        return f"through the flow's process, since {why}" if why else f"directly, {api.shown_url}"
+
+    def _clean_up(self) -> str:
+        left = self._backend.close(25)
+        if not left.confirmed:
+            what = ", ".join(left.remaining) or "the queue did not answer"
+            fix = f"\nRemove it with: {left.removal_command}" if left.removal_command else ""
+            raise _Failed(f"something may be left ({what}).{fix}")
+        return "nothing is left" if self._backend.owns_cluster else "the cluster is as it was"
+
+    def _waited(self) -> float:
+        return time.monotonic() - self._submitted
+
+    def _query(self) -> JobStatus | None:
+        if time.monotonic() >= self._next_query:
+            pause = min(self._backend.poll_interval, max(1.0, self._waited() / 5))
+            self._next_query = time.monotonic() + pause
+            try:
+                status, self._query_fault = self._backend.query().get(self._job), ""
+            except QueueError as error:
+                self._query_fault = str(error)
+            else:
+                self._status = status or (self._status and _VANISHED)
+        return self._status
+
+    def _find_worker(self) -> bool:
+        self._worker = self._worker or next(iter(self._client.nthreads()), "")
+        return bool(self._worker)
+
+    def _on_worker(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._client.run(function, *arguments, workers=[self._worker])[self._worker]
+
+    def _log(self) -> str:
+        return self._backend.log_tail(self._job) if self._managed else ""
+
+    def _network_advice(self) -> str:
+        if self._settings.backend not in BATCH_CLASSES:
+            return ""
+        up = [name for name, stats in psutil.net_if_stats().items() if stats.isup]
+        interfaces = [
+            f"{name} ({address.address})"
+            for name, addresses in psutil.net_if_addrs().items()
+            for address in addresses
+            if name in up and address.family == socket.AF_INET
+        ]
+        return (
+            f"If the worker could not connect to {self._endpoint.address}, set interface in "
+            f"cluster_kwargs to one that compute nodes share. Try: {', '.join(interfaces)}."
+        )
+
+
+async def _api_fault(api: Any) -> str:
+    from prefect_hpcdask.remote.api_probe import find_direct
+
+    return (await find_direct(api))[1]
+
+
+def _with_short_pool(settings: RunSettings, name: str) -> RunSettings:
+    pool = settings.pools[name]
+    if settings.backend not in BATCH_CLASSES or (pool.plan.walltime or 0) <= _SHORT_WALLTIME:
+        return settings
+    short = replace(
+        pool,
+        plan=replace(pool.plan, name=_SHORT_POOL, walltime=_SHORT_WALLTIME),
+        cluster_kwargs={**pool.cluster_kwargs, "walltime": _SHORT_WALLTIME},
+    )
+    return replace(settings, pools={**settings.pools, _SHORT_POOL: short})
+
+
+def _step(title: str, action: Callable[[], str | None]) -> bool:
+    try:
+        detail = action()
+    except (_Failed, ClusterError, SubmitError) as error:
+        _say("FAIL", f"{title}: {error}")
+        return False
+    except Exception as error:  # whatever the worker raised, or a lost connection
+        _say("FAIL", f"{title}: {type(error).__name__}: {error}")
+        return False
+    if detail is not None:
+        _say("ok", f"{title}: {detail}")
+    return True
+
+
+def _say(mark: str, text: str) -> None:
+    with suppress(OSError):  # the terminal is gone, and the clean-up must go on
+        print(f"{mark:5} " + text.rstrip().replace("\n", "\n      "), flush=True)

@@ -1,0 +1,1 @@
+from tests.support.settings import bare_machine, site_file  # noqa: F401
