@@ -1,0 +1,1 @@
+"""A call of `map` or `submit`, as the flow's process and the workers both see it."""

@@ -1,0 +1,173 @@
+"""Turns what Prefect hands to `map` and `submit` into a `Call`, or refuses it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import cloudpickle
+from prefect import Task
+from prefect.context import FlowRunContext, SettingsContext, TagsContext, TaskRunContext
+from prefect.exceptions import MappingLengthMismatch, MappingMissingIterable
+from prefect.futures import PrefectFuture
+from prefect.settings import get_current_settings
+from prefect.states import State
+from prefect.utilities.annotations import BaseAnnotation, unmapped
+from prefect.utilities.callables import explode_variadic_parameter, get_parameter_defaults
+from prefect.utilities.collections import isiterable
+from prefect.utilities.engine import collect_task_run_inputs_sync, resolve_inputs_sync
+
+from prefect_hpcdask.call_options import current_options
+from prefect_hpcdask.calls import lineage
+from prefect_hpcdask.calls.call import Call, Recipe, Rules, new_call_id
+from prefect_hpcdask.calls.cells import Blob
+from prefect_hpcdask.calls.outcomes import describe
+from prefect_hpcdask.calls.packing import Packer
+from prefect_hpcdask.calls.routing import choose_route
+from prefect_hpcdask.calls.run_context import pack_context
+from prefect_hpcdask.calls.tracking import Tracking
+from prefect_hpcdask.errors import TransferError
+from prefect_hpcdask.settings.resolve import read_batching, read_gate
+
+Annotations = dict[str, BaseAnnotation[Any]]
+
+
+class CallBuilder:
+    def __init__(self, rules: Rules, run_tag: str) -> None:
+        self._rules = rules
+        self._run_tag = run_tag
+        self._tracking = Tracking()
+        # The settings are kept with each blob, so that their id stays theirs.
+        self._contexts: dict[tuple[Any, int], tuple[Any, Blob]] = {}
+
+    def adopt_context(self, blob: Blob) -> None:
+        """The current context came from this blob, so it need not be packed again."""
+        self._contexts[self._context_key()] = (SettingsContext.get(), blob)
+
+    def submit(
+        self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any, dependencies: Any
+    ) -> Call:
+        call = self._build(task, parameters, {}, {}, wait_for, None)
+        self._add_edges(call, dependencies or {})
+        return call
+
+    def map(self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any) -> Call:
+        static = dict(get_parameter_defaults(task.fn))
+        columns: dict[str, Sequence[Any]] = {}
+        annotations: Annotations = {}
+        sources: dict[str, Iterable[Any]] = {}
+        for name, value in explode_variadic_parameter(task.fn, parameters).items():
+            static.pop(name, None)
+            if isinstance(value, PrefectFuture | State):
+                # Its length is the map's, so it must be waited for.
+                sources[name] = collect_task_run_inputs_sync(value, max_depth=0)
+                value = resolve_inputs_sync({name: value}, max_depth=0)[name]
+            annotation = None
+            if isinstance(value, BaseAnnotation) and not isinstance(value, unmapped):
+                annotation, value = value, value.unwrap()
+            if not isinstance(value, unmapped) and isiterable(value):
+                columns[name] = value if isinstance(value, list | range) else list(value)
+                if annotation is not None:
+                    annotations[name] = annotation
+            else:
+                value = value.unwrap() if isinstance(value, unmapped) else value
+                static[name] = value if annotation is None else annotation.rewrap(value)
+        lengths = {name: len(column) for name, column in columns.items()}
+        if not lengths:
+            raise MappingMissingIterable(
+                f"{task.name}.map needs at least one iterable, and none of "
+                f"{', '.join(parameters) or 'its arguments'} is one."
+            )
+        if len(set(lengths.values())) > 1:
+            raise MappingLengthMismatch(
+                f"The iterables given to {task.name}.map differ in length: {lengths}. "
+                "Wrap those that every item should get whole in unmapped(...)."
+            )
+        call = self._build(task, static, columns, annotations, wait_for, max(lengths.values()))
+        self._add_edges(call, sources)
+        return call
+
+    def _build(
+        self,
+        task: Task[..., Any],
+        static: dict[str, Any],
+        columns: dict[str, Sequence[Any]],
+        annotations: Annotations,
+        wait_for: Any,
+        size: int | None,
+    ) -> Call:
+        context = FlowRunContext.get()
+        if context is None:
+            raise RuntimeError("HPCDaskTaskRunner takes work only inside a flow run.")
+        asked = current_options()
+        batching = read_batching(asked["batching"]) if "batching" in asked else self._rules.batching
+        tags = frozenset(task.tags) | TagsContext.get().current_tags
+        route = choose_route(task.name, self._rules.pools, asked.get("pool"), tags, batching.size)
+        pool = self._rules.pools[route.pool]
+        gate = pool.gate if size is not None and not context.detached else None
+        if "gate" in asked:
+            gate = read_gate(asked["gate"], pool)
+        persist = _will_persist(task, context)
+        tracked, why = self._tracking.choose(task, batching.track, size, tags, persist)
+        task_blob, context_blob = _pack_task(task), self._context()
+        recipe = Recipe(
+            task_blob.key,
+            context_blob.key,
+            task.name,
+            task.task_key,
+            tags,
+            context.log_prints,
+            persist,
+            tracked,
+        )
+        if isinstance(wait_for, Iterable) and not isinstance(wait_for, Sequence | dict):
+            wait_for = list(wait_for)
+        packer = Packer(task.name, self._run_tag)
+        call = Call(
+            id=new_call_id(),
+            size=1 if size is None else size,
+            recipe=recipe,
+            route=route,
+            blobs=[task_blob, context_blob],
+            static={k: packer.static(k, v, singly=size is None) for k, v in static.items()},
+            columns={k: packer.column(k, v, annotations.get(k)) for k, v in columns.items()},
+            wait_for=None if wait_for is None else packer.pack("wait_for", wait_for),
+            gate=gate,
+            singly=size is None,
+            why_tracked=why,
+        )
+        call.argument_bytes, call.dask_futures = packer.bytes_per_item, packer.dask_futures
+        waited = {} if wait_for is None else {"wait_for": wait_for}
+        lineage.link(call, task, context, static | waited, columns)
+        return call
+
+    @staticmethod
+    def _add_edges(call: Call, more: dict[str, Iterable[Any]]) -> None:
+        added = {name: [*call.edges.get(name, ()), *runs] for name, runs in more.items()}
+        call.edges = {**call.edges, **added}
+
+    @staticmethod
+    def _context_key() -> tuple[Any, int]:
+        context = FlowRunContext.get()
+        return context and context.flow_run and context.flow_run.id, id(SettingsContext.get())
+
+    def _context(self) -> Blob:
+        if (key := self._context_key()) not in self._contexts:
+            self.adopt_context(pack_context())
+        return self._contexts[key][1]
+
+
+def _will_persist(task: Task[..., Any], flow: FlowRunContext) -> bool:
+    enclosing = TaskRunContext.get() or flow
+    choices = (task.persist_result, get_current_settings().tasks.default_persist_result)
+    return next((choice for choice in choices if choice is not None), enclosing.persist_result)
+
+
+def _pack_task(task: Task[..., Any]) -> Blob:
+    """Pickled anew for each call, since the variables that it refers to may have changed."""
+    try:
+        return Blob.of(cloudpickle.dumps(task))
+    except Exception as error:
+        raise TransferError(
+            f"The task {task.name} cannot be pickled, so it cannot reach a worker: "
+            f"{describe(error)}. It refers to such an object outside itself; open files, "
+            "connections and locks inside the task."
+        ) from error

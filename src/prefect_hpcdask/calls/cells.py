@@ -1,0 +1,87 @@
+"""One value on its way between processes: an argument, or an item's outcome.
+
+A plain scalar travels as itself, which is what makes a million of them cheap. Anything else is
+one of the classes here, so that only the process that uses a value ever unpickles it.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Cell = Any
+ItemId = tuple[int, int]  # a call's id and an index
+
+SCALARS = frozenset({type(None), bool, int, float, complex})
+TEXTS = frozenset({str, bytes})
+ATOMS = SCALARS | TEXTS
+LARGE_BYTES = 256_000
+
+
+class Pickled(NamedTuple):
+    data: bytes
+
+
+class Stored(NamedTuple):
+    """A pickle that Dask keeps on the workers."""
+
+    key: str
+    size: int
+
+
+class Stated(NamedTuple):
+    """An outcome that needs more than "Completed" and a value."""
+
+    type: str  # of Prefect's StateType
+    name: str
+    message: str | None
+    value: Cell
+    exception: str = ""  # the class's name
+    record: dict[str, Any] | None = None  # where the result was persisted
+    recorded: bool = False  # Prefect's engine has reported this state
+    run_id: int | None = None  # set when it is another item's input
+
+
+class Starved(NamedTuple):
+    """The item did not run, because this input is on no worker."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Bytes that each worker needs once. Without `data`, it stands for a known blob."""
+
+    key: str
+    data: bytes | None = None
+
+    @classmethod
+    def of(cls, data: bytes) -> "Blob":
+        return cls(hashlib.sha256(data).hexdigest()[:32], data)
+
+    def named(self) -> "Blob":
+        return Blob(self.key)
+
+
+class Packed(NamedTuple):
+    """A pickled argument. Its futures are holes, which `inputs` fills in order."""
+
+    data: bytes | Blob
+    inputs: Sequence[Any] = ()  # ItemIds when submitted, and their cells when dispatched
+    annotated: bool = False  # it holds states or annotations, which Prefect must resolve
+
+
+def value_of(outcome: Cell) -> Cell:
+    return outcome.value if type(outcome) is Stated else outcome
+
+
+def with_value(outcome: Cell, value: Cell) -> Cell:
+    return outcome._replace(value=value) if type(outcome) is Stated else value
+
+
+def is_completed(outcome: Cell) -> bool:
+    return type(outcome) is not Stated or outcome.type == "COMPLETED"
+
+
+def are_atoms(cells: Sequence[Cell]) -> bool:
+    return ATOMS.issuperset(map(type, cells))

@@ -1,0 +1,135 @@
+"""Pickles arguments at submission, and finds the futures in them on the way.
+
+The pickler visits every object anyway, and at C speed; Prefect's own walk takes 20 µs an object.
+"""
+
+import io
+import itertools
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import PosixPath, PurePosixPath
+from typing import Any
+
+import cloudpickle
+import distributed
+from prefect.client.schemas.objects import State
+from prefect.futures import PrefectFuture
+from prefect.utilities.annotations import BaseAnnotation
+
+from prefect_hpcdask.calls.call import Aligned, Column, Plain
+from prefect_hpcdask.calls.cells import ATOMS, SCALARS, TEXTS, Blob, Cell, ItemId, Packed
+from prefect_hpcdask.calls.outcomes import describe
+from prefect_hpcdask.errors import TransferError
+from prefect_hpcdask.futures import FutureList, ItemFuture
+
+BLOB_BYTES = 50_000
+IMMUTABLE = ATOMS | {PosixPath, PurePosixPath}
+
+_unpacking = threading.local()
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs the arguments of one call."""
+
+    def __init__(self, task_name: str, run_tag: str) -> None:
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer)
+        self._task_name = task_name
+        self._run_tag = run_tag
+        self._inputs: list[ItemId] = []
+        self._annotated = False
+        self.dask_futures: list[distributed.Future[Any]] = []
+        self.bytes_per_item = 0
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is ItemFuture and obj.hold.results.source.run_tag == self._run_tag:
+            self._inputs.append((obj.hold.results.call, obj.index))
+            return _take_input, (len(self._inputs) - 1,)
+        if isinstance(obj, PrefectFuture):  # another runner's
+            obj.wait()
+            return _same, (obj.state,)
+        if isinstance(obj, distributed.Future):
+            distributed.wait(obj)
+            self.dask_futures.append(obj)
+            return _take_dask_value, (obj.key,)
+        if isinstance(obj, BaseAnnotation):
+            self._annotated = True
+            return type(obj), (obj.unwrap(),)
+        if isinstance(obj, State):
+            self._annotated = True
+        return super().reducer_override(obj)
+
+    def pack(self, name: str, value: Any) -> Packed:
+        self._inputs, self._annotated = [], False
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        self.clear_memo()
+        try:
+            self.dump(value)
+        except Exception as error:
+            raise TransferError(
+                f"The argument {name!r} of {self._task_name} cannot be pickled, so it cannot "
+                f"reach a worker: {describe(error)}. Pass plain data, and open files, "
+                "connections and locks inside the task."
+            ) from error
+        return Packed(self._buffer.getvalue(), self._inputs or (), self._annotated)
+
+    def static(self, name: str, value: Any, *, singly: bool) -> Cell:
+        if type(value) in SCALARS or (type(value) in TEXTS and len(value) < 1000):
+            return value
+        packed = self.pack(name, value)
+        assert isinstance(packed.data, bytes)
+        if len(packed.data) > BLOB_BYTES:
+            return packed._replace(data=Blob.of(packed.data))
+        self.bytes_per_item += len(packed.data) * singly
+        return packed
+
+    def column(self, name: str, values: Any, annotation: BaseAnnotation[Any] | None) -> Column:
+        if annotation is None:
+            if isinstance(values, range):
+                return Plain(values)
+            hold = values.hold if isinstance(values, FutureList) else None
+            if hold and hold.results.source.run_tag == self._run_tag:
+                return Aligned(hold.results.call)
+            if (size := _immutable_size(values)) is not None:
+                self.bytes_per_item += size
+                return Plain(list(values))
+        seen: dict[int, Packed] = {}
+        for index, value in enumerate(values):
+            if id(value) not in seen:
+                wrapped = value if annotation is None else annotation.rewrap(value)
+                seen[id(value)] = self.pack(f"{name}[{index}]", wrapped)
+        self.bytes_per_item += max((len(p.data) for p in seen.values()), default=0)  # type: ignore[arg-type]
+        return [seen[id(value)] for value in values]
+
+
+def _immutable_size(values: Sequence[Any]) -> int | None:
+    """About how large the largest of these values is, if nothing can change any of them."""
+    kinds = set(map(type, values))
+    if kinds == {tuple}:
+        inner = _immutable_size(list(itertools.chain.from_iterable(values)))
+        return None if inner is None else inner * max(map(len, values))
+    if not kinds <= IMMUTABLE:
+        return None
+    return 8 if kinds <= SCALARS else max(len(v) if type(v) in TEXTS else 100 for v in values)
+
+
+def unpack(data: bytes, inputs: Sequence[Any], fetch_dask_value: Callable[[Any], Any]) -> Any:
+    _unpacking.inputs, _unpacking.fetch = inputs, fetch_dask_value
+    try:
+        return pickle.loads(data)
+    finally:
+        _unpacking.inputs = _unpacking.fetch = None
+
+
+def _take_input(slot: int) -> Any:
+    return _unpacking.inputs[slot]
+
+
+def _take_dask_value(key: Any) -> Any:
+    return _unpacking.fetch(key)
+
+
+def _same(value: Any) -> Any:
+    return value

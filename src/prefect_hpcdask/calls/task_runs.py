@@ -1,0 +1,47 @@
+"""Task runs that we describe ourselves, so that the flow and a worker mean the same one."""
+
+from typing import Any
+from uuid import UUID
+
+from prefect.client.schemas.objects import State, StateDetails, TaskRun
+from prefect.states import Pending
+from prefect.utilities.engine import emit_task_run_state_change_event
+
+from prefect_hpcdask.calls.call import Edges, Recipe
+
+
+def item_run_name(recipe: Recipe, number: int) -> str:
+    return f"{recipe.name}-{number}"
+
+
+def new_task_run(
+    recipe: Recipe, run_id: int, name: str, flow_run_id: UUID | None, edges: Edges, **more: Any
+) -> TaskRun:
+    identity = UUID(int=run_id)
+    state = Pending(state_details=StateDetails(task_run_id=identity, flow_run_id=flow_run_id))
+    return TaskRun(
+        id=identity,
+        name=name,
+        flow_run_id=flow_run_id,
+        task_key=recipe.task_key,
+        dynamic_key=str(identity),
+        tags=sorted(recipe.tags),
+        task_inputs={key: list(runs) for key, runs in edges.items()},
+        expected_start_time=state.timestamp,
+        state=state,
+        state_id=state.id,
+        state_type=state.type,
+        state_name=state.name,
+        **more,
+    )
+
+
+def report_state(run: TaskRun, state: State[Any]) -> None:
+    """Task runs reach the server as events; the one with the latest timestamp wins."""
+    previous, run.state = run.state, state
+    run.state_id, run.state_type, run.state_name = state.id, state.type, state.name
+    if state.is_running():
+        run.start_time, run.run_count = state.timestamp, run.run_count + 1
+    elif run.start_time:
+        run.end_time, run.total_run_time = state.timestamp, state.timestamp - run.start_time
+    emit_task_run_state_change_event(run, previous, state)

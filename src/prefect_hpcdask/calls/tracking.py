@@ -1,0 +1,70 @@
+"""Whether each item of a call gets a task run of its own, or each batch does."""
+
+from collections import Counter
+from typing import Any
+
+from prefect import Task
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+
+from prefect_hpcdask import wording
+
+# Beyond this the run's page in the Prefect UI stops responding.
+MOST_ITEMS_TRACKED = 2000
+
+
+class Tracking:
+    def __init__(self) -> None:
+        self._submitted: Counter[str] = Counter()
+        self._limited: dict[str, bool] = {}
+
+    def choose(
+        self,
+        task: Task[..., Any],
+        asked: str,
+        size: int | None,
+        tags: frozenset[str],
+        persist: bool,
+    ) -> tuple[bool, str]:
+        """Whether to track items, and why. `size` is None for a `submit`."""
+        if asked == "items":
+            return True, ""
+        if size is None:
+            self._submitted[task.task_key] += 1
+            size = self._submitted[task.task_key]
+        if asked == "auto" and size <= MOST_ITEMS_TRACKED:
+            return True, f"it has at most {wording.count(MOST_ITEMS_TRACKED, 'item')}"
+        if feature := self._feature_needing_a_run(task, tags, persist):
+            if asked == "auto":
+                return True, f"it uses {feature}"
+            return False, f'track="batches" was asked for, which ignores its {feature}'
+        many = f"it has more than {wording.count(MOST_ITEMS_TRACKED, 'item')}"
+        return False, many if asked == "auto" else ""
+
+    def _feature_needing_a_run(
+        self, task: Task[..., Any], tags: frozenset[str], persist: bool
+    ) -> str | None:
+        hooks = ("completion", "failure", "running", "commit", "rollback")
+        features = {
+            "caching or persisted results": persist,
+            "hooks": any(getattr(task, f"on_{hook}_hooks", None) for hook in hooks),
+            "task_run_name": task.task_run_name,
+            "retry_condition_fn": task.retry_condition_fn,
+            "assets": getattr(task, "assets", None),
+        }
+        for feature, used in features.items():
+            if used:
+                return feature
+        return "concurrency-limited tags" if any(map(self._is_limited, tags)) else None
+
+    def _is_limited(self, tag: str) -> bool:
+        if tag not in self._limited:
+            try:
+                get_client(sync_client=True).read_global_concurrency_limit_by_name(f"tag:{tag}")
+            except ObjectNotFound:
+                self._limited[tag] = False
+            except Exception:
+                self._limited[tag] = True  # when in doubt, keep the feature
+            else:
+                self._limited[tag] = True
+        return self._limited[tag]

@@ -1,0 +1,76 @@
+"""Dask clients for the run's cluster, for a flow's or a task's own Dask collections."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from datetime import timedelta
+from typing import Any
+
+from distributed import Client
+from prefect.context import FlowRunContext
+
+from prefect_hpcdask.remote.nested import RunningBatch, running_batch
+from prefect_hpcdask.runner import HPCDaskTaskRunner
+from prefect_hpcdask.session.session import Session
+
+Timeout = float | str | timedelta | None
+
+
+@contextmanager
+def get_dask_client(timeout: Timeout = None, **client_kwargs: Any) -> Iterator[Client]:
+    """A client for the run's cluster, on which Dask collections compute inside the block.
+
+    In a submitted task it frees the task's thread, so that its work can run even on one worker.
+    Outside a flow that uses `HPCDaskTaskRunner`, it is a plain `Client(**client_kwargs)`.
+    """
+    with open_client(_current_desk(), **_with_timeout(timeout, client_kwargs)) as client:
+        # Tasks on one worker each have their own client, so the process's default will not do.
+        with client.as_current():
+            yield client
+
+
+@asynccontextmanager
+async def get_async_dask_client(
+    timeout: Timeout = None, **client_kwargs: Any
+) -> AsyncIterator[Client]:
+    """`get_dask_client`, with an asynchronous client."""
+    kwargs = {**_with_timeout(timeout, client_kwargs), "asynchronous": True}
+    if (desk := _current_desk()) is None:
+        async with Client(**kwargs) as client:
+            yield client
+        return
+    with desk.client_in_use():
+        async with Client(**await asyncio.to_thread(_arguments, desk, {}, kwargs)) as client:
+            yield client
+
+
+@contextmanager
+def open_client(
+    desk: Session | RunningBatch | None, *, set_as_default: bool = True, **kwargs: Any
+) -> Iterator[Client]:
+    defaults = {"set_as_default": set_as_default}
+    if desk is None:
+        with Client(**defaults, **kwargs) as client:
+            yield client
+        return
+    with desk.client_in_use(), Client(**_arguments(desk, defaults, kwargs)) as client:
+        yield client
+
+
+def _arguments(
+    desk: Session | RunningBatch, defaults: dict[str, Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    endpoint = desk.endpoint()
+    where = {"address": endpoint.address, "security": endpoint.security}
+    return {**where, **desk.client_kwargs, **defaults, **given}
+
+
+def _with_timeout(timeout: Timeout, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs if timeout is None else {**kwargs, "timeout": timeout}
+
+
+def _current_desk() -> Session | RunningBatch | None:
+    context = FlowRunContext.get()
+    if context and isinstance(context.task_runner, HPCDaskTaskRunner):
+        return context.task_runner._desk()
+    return running_batch.get()

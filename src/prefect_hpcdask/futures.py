@@ -1,0 +1,196 @@
+"""The future of one item, and the list of them that `map` returns."""
+
+import contextvars
+import gc
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+from uuid import UUID
+
+from prefect.client.schemas.objects import State
+from prefect.futures import PrefectFutureList
+from prefect.states import Pending, Running
+
+from prefect_hpcdask.calls import outcomes
+from prefect_hpcdask.calls.cells import ATOMS, are_atoms, is_completed, value_of
+from prefect_hpcdask.calls.results import Results
+from prefect_hpcdask.private.prefect import FutureBase, state_result
+
+R = TypeVar("R")
+Callback = Callable[[Any], None]
+
+
+class Hold:
+    """Shared by the futures of one call. When it is collected, no one can ask for a result."""
+
+    def __init__(self, results: Results, on_drop: Callable[[int], None]) -> None:
+        self.results = results
+        self.values: dict[int, Any] = {}  # so that asking twice gives the same object
+        self.states: dict[int, State[Any]] = {}
+        weakref.finalize(self, on_drop, results.call).atexit = False
+
+    def value(self, index: int) -> Any:
+        cell = value_of(self.results.outcomes[index])
+        if type(cell) in ATOMS:
+            return cell
+        if index in self.values:
+            return self.values[index]
+        value = outcomes.decode(cell, lambda _: self.results.source.fetch(self.results, index))
+        if hasattr(cell, "data"):  # a large one is not kept: login nodes have little memory
+            self.values[index] = value
+        return value
+
+    def state(self, index: int) -> State[Any]:
+        if index in self.states:
+            return self.states[index]
+        results = self.results
+        value = self.value(index)
+        outcome = results.outcomes[index]
+        state = outcomes.to_state(outcome, value, results.call + index, results.source.flow_run_id)
+        if index in self.values or type(value_of(outcome)) in ATOMS:
+            self.states[index] = state
+        return state
+
+    def result(self, index: int, raise_on_failure: bool) -> Any:
+        if is_completed(self.results.outcomes[index]):
+            return self.value(index)
+        return state_result(self.state(index), raise_on_failure)
+
+
+class ItemFuture(FutureBase[R]):
+    __slots__ = ("hold", "index")
+
+    def __init__(self, hold: Hold, index: int) -> None:
+        self.hold = hold
+        self.index = index
+
+    @property
+    def task_run_id(self) -> UUID:
+        return UUID(int=self.hold.results.call + self.index)
+
+    @property
+    def state(self) -> State[R]:
+        if self.is_done():
+            return self.hold.state(self.index)
+        self.hold.results.source.about_to_wait()
+        started = self.index in self.hold.results.started
+        return Running() if started else Pending()
+
+    def wait(self, timeout: float | None = None) -> None:
+        self.hold.results.wait(self.index, timeout)
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> R:
+        if not self.hold.results.wait(self.index, timeout):
+            raise TimeoutError(
+                f"Task run {self.task_run_id} did not complete within {timeout} seconds"
+            )
+        return cast(R, self.hold.result(self.index, raise_on_failure))
+
+    def add_done_callback(self, fn: Callback) -> None:
+        context = contextvars.copy_context()
+        self.hold.results.when_done(self.index, fn, lambda: context.run(fn, self), quick=False)
+
+    def is_done(self) -> bool:
+        return self.hold.results.is_done(self.index)
+
+    def add_waker(self, fn: Callback) -> None:
+        self.hold.results.when_done(self.index, fn, lambda: fn(self), quick=True)
+
+    def remove_waker(self, fn: Callback) -> None:
+        self.hold.results.forget_callback(self.index, fn)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.wait()
+        return FinishedFuture, (self.task_run_id, self.state)
+
+    def __repr__(self) -> str:
+        return f"<ItemFuture {self.task_run_id} {'done' if self.is_done() else 'unfinished'}>"
+
+
+class FinishedFuture(FutureBase[R]):
+    """What a future becomes when it is pickled: as a task's result, or a persisted one."""
+
+    def __init__(self, task_run_id: UUID, state: State[R]) -> None:
+        self._run_id = task_run_id
+        self._state = state
+
+    @property
+    def task_run_id(self) -> UUID:
+        return self._run_id
+
+    @property
+    def state(self) -> State[R]:
+        return self._state
+
+    def wait(self, timeout: float | None = None) -> None:
+        return
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> R:
+        return cast(R, state_result(self._state, raise_on_failure))
+
+    def add_done_callback(self, fn: Callback) -> None:
+        fn(self)
+
+    def is_done(self) -> bool:
+        return True
+
+
+class FutureList(PrefectFutureList[R]):
+    """Waits for a whole map at once, for as long as it holds that map's futures in order."""
+
+    hold: Hold | None = None
+
+    @classmethod
+    def of(cls, hold: Hold) -> "FutureList[Any]":
+        size = len(hold.results.outcomes)
+        collecting = gc.isenabled()
+        gc.disable()  # or each few hundred new futures start a collection that finds nothing
+        try:
+            futures = cls(map(ItemFuture, itertools.repeat(hold), range(size)))
+        finally:
+            if collecting:
+                gc.enable()
+        futures.hold = hold
+        return futures
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self.hold is None:
+            super().wait(timeout)
+        else:
+            self.hold.results.wait(None, _checked(timeout))
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> list[R]:
+        if (hold := self.hold) is None:
+            return super().result(timeout, raise_on_failure)
+        if not hold.results.wait(None, _checked(timeout)):
+            raise TimeoutError(
+                f"Timed out waiting for all futures to complete within {timeout} seconds"
+            )
+        if are_atoms(hold.results.outcomes):
+            return hold.results.outcomes.copy()
+        return [hold.result(index, raise_on_failure) for index in range(len(self))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None and timeout < 0:
+        raise ValueError(f"'timeout' must be a non-negative number, got {timeout}")
+    return timeout
+
+
+def _forgetting_order(method: Callable[..., Any]) -> Callable[..., Any]:
+    def change(self: FutureList[Any], *args: Any, **kwargs: Any) -> Any:
+        self.hold = None
+        return method(self, *args, **kwargs)
+
+    return change
+
+
+for _name in (
+    *("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"),
+    *("__delitem__", "__iadd__", "__imul__", "__setitem__"),
+):
+    setattr(FutureList, _name, _forgetting_order(getattr(list, _name)))

@@ -1,0 +1,25 @@
+"""Dask's private names."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from distributed import Nanny, secede
+from distributed.threadpoolexecutor import thread_state
+
+
+def secede_once() -> None:
+    """Dask's `secede` fails the second time, and the task may have called it itself."""
+    if getattr(thread_state, "proceed", False):
+        secede()
+
+
+def on_worker_exit(nanny: Nanny, tell: Callable[[int], None]) -> Callable[[], None]:
+    """Call `tell` with the exit code of each worker process. Returns the undo."""
+    original: Callable[[int], Awaitable[Any]] = nanny._on_worker_exit
+
+    async def exited(exitcode: int) -> None:
+        tell(exitcode)
+        await original(exitcode)
+
+    vars(nanny)["_on_worker_exit"] = exited
+    return lambda: vars(nanny).update(_on_worker_exit=original)

@@ -1,0 +1,42 @@
+"""Prefect's private names."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from prefect._flow_run_suspension import raise_if_flow_run_suspension_requested
+from prefect.client.schemas.objects import State
+from prefect.futures import PrefectFuture
+
+R = TypeVar("R")
+
+raise_if_suspension_requested = raise_if_flow_run_suspension_requested
+
+
+class FutureBase(PrefectFuture[R]):
+    """Answers the private questions that Prefect's `wait` and `as_completed` put to a future."""
+
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    def add_waker(self, fn: Callable[[Any], None]) -> None:
+        self.add_done_callback(fn)
+
+    def remove_waker(self, fn: Callable[[Any], None]) -> None:
+        return
+
+    @property
+    def _final_state(self) -> Any:  # type: ignore[override]
+        # Only its truth is tested, and building the state could fetch a large result.
+        return self.is_done() or None
+
+    def _add_prefect_done_callback(self, fn: Callable[[Any], None]) -> None:
+        self.add_waker(fn)
+
+    def _remove_prefect_done_callback(self, fn: Callable[[Any], None]) -> None:
+        self.remove_waker(fn)
+
+
+def state_result(state: State[Any], raise_on_failure: bool) -> Any:
+    """`state.result`, which would otherwise return a coroutine in an async flow."""
+    return state.result(raise_on_failure=raise_on_failure, _sync=True)  # type: ignore[call-overload]

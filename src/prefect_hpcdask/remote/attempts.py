@@ -1,0 +1,97 @@
+"""An item's retries and timeout, when it has no task run for Prefect's engine to apply them to."""
+
+import asyncio
+import contextvars
+import inspect
+import itertools
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from prefect import Task
+from prefect.client.schemas.objects import State
+from prefect.context import AsyncClientContext
+from prefect.task_engine import TaskRunTimeoutError
+from prefect.utilities.math import clamped_poisson_interval
+from prefect.utilities.timeout import timeout, timeout_async
+
+
+class BatchLoop:
+    """One event loop for a batch's async items, with one API client for them all."""
+
+    def __init__(self, *, with_client: bool) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._client: AsyncClientContext | None = None
+        self._release = asyncio.Event()
+        self._holder: asyncio.Task[None] | None = None
+        self._with_client = with_client
+
+    def __enter__(self) -> "BatchLoop":
+        if self._with_client:
+            opened: asyncio.Future[None] = self._loop.create_future()
+            self._holder = self._loop.create_task(self._hold_client(opened))
+            either = asyncio.wait([opened, self._holder], return_when=asyncio.FIRST_COMPLETED)
+            self._loop.run_until_complete(either)
+        return self
+
+    async def _hold_client(self, opened: "asyncio.Future[None]") -> None:
+        async with AsyncClientContext() as self._client:
+            opened.set_result(None)
+            await self._release.wait()
+
+    def run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        context = contextvars.copy_context()
+        if self._client:
+            context.run(AsyncClientContext.__var__.set, self._client)
+        return context.run(self._loop.run_until_complete, work)
+
+    def __exit__(self, *exception: object) -> None:
+        self._release.set()
+        left = asyncio.all_tasks(self._loop)
+        for task in left - {self._holder}:
+            task.cancel()
+        if left:
+            self._loop.run_until_complete(asyncio.wait(left))
+        self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        self._loop.close()
+
+
+def with_attempts(task: Task[..., Any], loop: BatchLoop | None) -> Callable[..., Any]:
+    function, seconds = task.fn, task.timeout_seconds
+    if not (loop or seconds or task.retries or task.isgenerator):
+        return function
+
+    async def attempt_async(args: Any, kwargs: Any) -> Any:
+        with timeout_async(seconds, TaskRunTimeoutError):
+            result = function(*args, **kwargs)
+            return [part async for part in result] if inspect.isasyncgen(result) else await result
+
+    def attempt(args: Any, kwargs: Any) -> Any:
+        if loop:
+            return loop.run(attempt_async(args, kwargs))
+        if not seconds and not task.isgenerator:
+            return function(*args, **kwargs)
+        with timeout(seconds, TaskRunTimeoutError):
+            result = function(*args, **kwargs)
+            return list(result) if task.isgenerator else result
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for retry in itertools.count():
+            try:
+                result = attempt(args, kwargs)
+                if retry == task.retries or not (isinstance(result, State) and result.is_failed()):
+                    return result
+            except Exception:
+                if retry == task.retries:
+                    raise
+            time.sleep(_delay(task, retry))
+
+    return run
+
+
+def _delay(task: Task[..., Any], retry: int) -> float:
+    delays: Any = task.retry_delay_seconds or 0
+    delay: float = delays[min(retry, len(delays) - 1)] if isinstance(delays, Sequence) else delays
+    if delay and task.retry_jitter_factor:
+        return clamped_poisson_interval(delay, clamping_factor=task.retry_jitter_factor)
+    return delay

@@ -1,0 +1,177 @@
+"""The task runner: a cheap, picklable description. It does no I/O until the first submission."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from typing import Any, Literal, ParamSpec
+
+import distributed
+from prefect import Task
+from prefect.futures import PrefectFuture, PrefectFutureList
+from prefect.task_runners import TaskRunner
+from typing_extensions import Self
+
+from prefect_hpcdask.futures import FutureList, ItemFuture
+from prefect_hpcdask.remote.nested import RunningBatch, running_batch
+from prefect_hpcdask.session.session import Session
+from prefect_hpcdask.session.signals import hangup_as_termination
+from prefect_hpcdask.settings.arguments import UNSET, Batching, Fleet, Gate, RunnerArguments, Unset
+from prefect_hpcdask.settings.resolve import resolve
+
+P = ParamSpec("P")
+
+
+class HPCDaskTaskRunner(TaskRunner[PrefectFuture[Any]]):
+    """Runs a flow's submitted and mapped tasks on a Dask cluster that lasts as long as the run.
+
+    An argument left out comes from the profile, the environment or the site's Dask settings.
+
+    Args:
+        cluster: A running Dask cluster, to use and leave as it is.
+        address: The address of such a cluster's scheduler.
+        cluster_class: "local", "slurm", "pbs", "lsf", "sge", "htcondor", "oar", "moab" or
+            "kubernetes"; or a cluster class, or its dotted path.
+        cluster_kwargs: What that class takes.
+        adapt_kwargs: Bounds for the fleet, as Dask's `adapt` takes them.
+        client_kwargs: Arguments for the Dask client.
+        performance_report_path: Where to write Dask's performance report.
+        workers: A number of workers (never jobs), or a `Fleet`.
+        gate: How many workers a map waits for: a number, a fraction of the fleet's minimum,
+            a `Gate`, or None for no wait.
+        batching: "auto", a size, a `Batching`, or None for one item a batch.
+        max_crashes: How often one item may kill its worker before it ends Crashed.
+        pools: Further kinds of worker, by name.
+        max_memory: The most memory that a worker may get when an item has run out of it.
+        profile: Saved settings, by name or path.
+        rehearse: Run locally, with the threads and memory that workers would have on the cluster.
+    """
+
+    def __init__(
+        self,
+        cluster: Any = UNSET,
+        address: str | Unset | None = UNSET,
+        cluster_class: str | Callable[..., Any] | Unset | None = UNSET,
+        cluster_kwargs: Mapping[str, Any] | Unset | None = UNSET,
+        adapt_kwargs: Mapping[str, Any] | Unset | None = UNSET,
+        client_kwargs: Mapping[str, Any] | Unset | None = UNSET,
+        performance_report_path: str | PathLike[str] | Unset | None = UNSET,
+        *,
+        workers: int | Fleet | Unset | None = UNSET,
+        gate: float | Gate | Unset | None = UNSET,
+        batching: Literal["auto"] | int | Batching | Unset | None = UNSET,
+        max_crashes: int | Unset | None = UNSET,
+        pools: Mapping[str, Mapping[str, Any]] | Unset | None = UNSET,
+        max_memory: str | Unset | None = UNSET,
+        profile: Any = UNSET,
+        rehearse: bool | Unset | None = UNSET,
+    ) -> None:
+        arguments = RunnerArguments(
+            cluster=cluster,
+            address=address,
+            cluster_class=cluster_class,
+            cluster_kwargs=_copied(cluster_kwargs),
+            adapt_kwargs=_copied(adapt_kwargs),
+            client_kwargs=_copied(client_kwargs),
+            performance_report_path=performance_report_path,
+            workers=workers,
+            gate=gate,
+            batching=batching,
+            max_crashes=max_crashes,
+            pools=_copied(pools),
+            max_memory=max_memory,
+            profile=profile,
+            rehearse=rehearse,
+        )
+        arguments.check()
+        self._describe(arguments)
+
+    def _describe(self, arguments: RunnerArguments) -> None:
+        super().__init__()
+        self._arguments = arguments
+        self._lock = threading.Lock()
+        self._session: Session | None = None
+        self._client: distributed.Client | None = None
+        self._cleanup: ExitStack | None = None
+
+    def duplicate(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._describe(self._arguments)
+        return twin
+
+    def submit(
+        self,
+        task: Task[P, Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+        dependencies: dict[str, set[Any]] | None = None,
+    ) -> PrefectFuture[Any]:
+        desk = self._desk()
+        call = desk.builder.submit(task, parameters, wait_for, dependencies)
+        return ItemFuture(desk.submit(call), 0)
+
+    def map(
+        self,
+        task: Task[P, Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+    ) -> PrefectFutureList[Any]:
+        desk = self._desk()
+        call = desk.builder.map(task, parameters, wait_for)
+        return FutureList.of(desk.submit(call)) if call.size else FutureList()
+
+    @property
+    def client(self) -> distributed.Client:
+        """A Dask client for the run's cluster, which this starts if need be."""
+        if self._client is None:
+            from prefect_hpcdask.clients import open_client
+
+            desk = self._desk()
+            assert self._cleanup
+            self._client = self._cleanup.enter_context(open_client(desk, set_as_default=False))
+        return self._client
+
+    def _desk(self) -> Session | RunningBatch:
+        """Who takes calls: the session in the flow's process, or the batch inside a task."""
+        if self._cleanup is None:
+            raise RuntimeError("The task runner must be started before submitting work.")
+        if batch := running_batch.get():
+            return batch
+        with self._lock:
+            if self._session is None:
+                self._session = self._cleanup.enter_context(Session(resolve(self._arguments)))
+            return self._session
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(hangup_as_termination())
+        return self
+
+    def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        cleanup, self._cleanup = self._cleanup, None
+        try:
+            if cleanup:
+                cleanup.__exit__(exc_type, exc_value, traceback)
+        finally:
+            self._session = self._client = None
+            super().__exit__(exc_type, exc_value, traceback)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HPCDaskTaskRunner) and self._arguments == other._arguments
+
+    def __getstate__(self) -> RunnerArguments:
+        """A cluster object cannot leave its process, but its address can."""
+        arguments = self._arguments
+        if address := getattr(arguments.cluster, "scheduler_address", None):
+            return replace(arguments, cluster=UNSET, address=address, adapt_kwargs=UNSET)
+        return arguments
+
+    def __setstate__(self, arguments: RunnerArguments) -> None:
+        self._describe(arguments)
+
+
+def _copied(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value

@@ -1,0 +1,146 @@
+"""The flow's connection to one Dask scheduler: a client, and the link to the hub."""
+
+import asyncio
+import pickle
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from distributed import Client, Future, performance_report
+from distributed.protocol import to_serialize
+
+from prefect_hpcdask.backends.base import Endpoint
+from prefect_hpcdask.calls.cells import Blob
+from prefect_hpcdask.errors import ClusterError
+from prefect_hpcdask.remote.hub import Hub
+from prefect_hpcdask.remote.link import Link, Questions
+from prefect_hpcdask.remote.messages import BatchSpec, Hello
+from prefect_hpcdask.remote.plugins import run_batch
+
+NOT_INSTALLED = "Install the same version of prefect-hpcdask there."
+
+
+class Connection:
+    def __init__(self, tag: str, client: Client, link: Link) -> None:
+        self._tag = tag
+        self._client = client
+        self._link = link
+        self.questions = Questions()
+        self.workers: dict[str, Hello] = {}
+        self._uploaded: set[str] = set()
+        self._batches: dict[int, Future[None]] = {}
+        self._performance: performance_report | None = None
+        self._link_closed = asyncio.Event()
+
+    @classmethod
+    async def open(
+        cls, tag: str, endpoint: Endpoint, client_kwargs: Mapping[str, Any]
+    ) -> "Connection":
+        kwargs = {"security": endpoint.security, **client_kwargs, "set_as_default": False}
+        try:
+            client = await Client(endpoint.address, asynchronous=True, **kwargs)
+        except (OSError, TypeError, ValueError) as error:
+            raise ClusterError(
+                f"Cannot connect to the Dask scheduler at {endpoint.address}: {error}. Check that "
+                "it is running and reachable from here, and check client_kwargs."
+            ) from error
+        try:
+            await client.register_plugin(Hub(tag))
+            link = await Link.open(client.scheduler.address, client.connection_args, f"{tag}-flow")
+        except Exception as error:
+            await client.close()
+            advice = NOT_INSTALLED if isinstance(error, ImportError) else "See its log."
+            raise ClusterError(
+                f"The Dask scheduler at {endpoint.address} cannot run our plugin: {error!r}. {advice}"
+            ) from error
+        return cls(tag, client, link)
+
+    async def frames(self) -> AsyncIterator[tuple[Any, ...]]:
+        try:
+            async for frame in self._link.frames():
+                yield frame
+        finally:
+            self._link_closed.set()
+            self.questions.close()
+
+    def tell(self, worker: str, message: Any) -> None:
+        self._link.send("message", worker, pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def upload(self, blob: Blob) -> None:
+        if blob.key not in self._uploaded:
+            self._uploaded.add(blob.key)
+            self._link.send("blob", blob.key, to_serialize(blob.data))
+
+    def forget_blob(self, key: str) -> None:
+        if key in self._uploaded:
+            self._uploaded.remove(key)
+            self._link.send("forget", key)
+
+    def start_batch(self, worker: str, spec: BatchSpec, resources: Mapping[str, float]) -> None:
+        # If the client has lost its scheduler, so has the link, and the batch will be run again.
+        if self._client.status != "running":
+            self._link.abort()
+            return
+        self._batches[spec.id] = self._client.submit(
+            run_batch,
+            self._tag,
+            worker,
+            pickle.dumps(spec, pickle.HIGHEST_PROTOCOL),
+            key=f"{spec.recipe.name}-{self._tag}-{spec.id}",
+            workers=[self.workers[worker].address],
+            resources=dict(resources) or None,
+        )
+
+    def forget_batch(self, batch: int) -> None:
+        self._batches.pop(batch, None)
+
+    def free(self, keys: Sequence[str]) -> None:
+        self._link.send("free", list(keys))
+
+    async def gather(self, key: str) -> bytes | None:
+        with suppress(OSError):
+            reply = await self._client.scheduler.gather(keys=[key])
+            return bytes(reply["data"][key]) if reply["status"] == "OK" else None
+        return None
+
+    async def flush(self, workers: Sequence[str]) -> None:
+        """Have these workers deliver the events and logs that they still hold."""
+        asked = [
+            self.questions.ask(lambda q, to=worker: self.tell(to, q), "flush", None)  # type: ignore[misc]
+            for worker in workers
+            if worker in self.workers
+        ]
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*asked, return_exceptions=True), 12)
+
+    async def move_data_off(self, workers: Sequence[str]) -> list[str]:
+        """Returns the keys that no other worker could take."""
+        addresses = [self.workers[worker].address for worker in workers if worker in self.workers]
+        scheduler = self._client.scheduler
+        if not addresses:
+            return []
+        moved = await scheduler.retire_workers(workers=addresses, remove=False)
+        if not (stuck := [address for address in addresses if address not in moved]):
+            return []
+        return [key for keys in (await scheduler.has_what(workers=stuck)).values() for key in keys]
+
+    async def begin_performance_report(self, path: str) -> None:
+        self._performance = performance_report(path)
+        with self._client.as_current():
+            await self._performance.__aenter__()
+
+    async def write_performance_report(self) -> None:
+        if self._performance:
+            with self._client.as_current():
+                await self._performance.__aexit__(None, None, None, code="")
+
+    async def take_leave(self) -> None:
+        """The hub removes our plugins, for which workers first deliver their events and logs."""
+        self._link.send("close")
+        await self._link_closed.wait()
+
+    async def close(self) -> None:
+        self._link.abort()
+        self._batches.clear()
+        with suppress(Exception):
+            await asyncio.wait_for(self._client.close(), 2)
