@@ -163,7 +163,7 @@ class Manifests:
         given = container.get("env", ())
         container["env"] = [{"name": name, "value": str(value)} for name, value in tuning.items()]
         pod_name = {"fieldRef": {"fieldPath": "metadata.name"}}
-        ours = [
+        ours: list[Object] = [
             {"name": "DASK_WORKER_NAME", "valueFrom": pod_name},
             {"name": "DASK_SCHEDULER_ADDRESS", "value": address},
         ]

@@ -124,7 +124,7 @@ def _waiting(pod: Object) -> Pending:
     placement = condition(pod, "PodScheduled")
     if placement.get("status") == "False":
         # Never hopeless: an autoscaler may add a node that fits.
-        return Pending(_quote(placement).partition(" preemption:")[0])
+        return Pending(re.split(r"\.? (?:preemption:|no new claims)", _quote(placement))[0])
     status = pod.get("status", {})
     containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
     waits = [each["state"]["waiting"] for each in containers if "waiting" in each["state"]]

@@ -61,7 +61,7 @@ def with_memory(kwargs: Mapping[str, Any], nbytes: int) -> dict[str, Any]:
 
 
 def worker_resources(kwargs: Mapping[str, Any]) -> Resources:
-    resources = kwargs.get("resources") or _custom_worker(kwargs).get("resources", {})
+    resources: Resources = kwargs.get("resources") or _custom_worker(kwargs).get("resources", {})
     return copy.deepcopy(resources)
 
 

@@ -132,9 +132,7 @@ class Startup:
             with suppress(ApiError):
                 log = log or self._api.log(name, pod_status.container_name(pod), previous=previous)
         if "No module named 'prefect_hpcdask" in log:
-            fix = (
-                f"The image {_image(pod)} lacks prefect-hpcdask: add `pip install prefect-hpcdask`."
-            )
+            log, fix = "", f"The image {_image(pod)} lacks prefect-hpcdask: install it there."
         elif status.cause is Cause.MEMORY:
             fix = "Raise the memory in scheduler_resources."
         else:
