@@ -38,6 +38,7 @@ def test_a_healthy_run_gets_none():
     [
         ("slurm", 1, 'Set memory="4GB"'),
         ("slurm", 4, 'Set memory="16GB" for each job of 4 workers'),
+        ("kubernetes", 1, 'Set the memory limit in resources to "4G"'),
         ("local", 1, 'Set memory_limit="4GB"'),
     ],
 )

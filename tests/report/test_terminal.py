@@ -1,4 +1,3 @@
-import logging
 import os
 
 import pytest
@@ -12,8 +11,8 @@ def terminal():
     screen, device = os.openpty()
 
     def read():
-        stream.write("$")
         stream.flush()
+        os.write(device, b"$")
         seen = b""
         while not seen.endswith(b"$"):
             seen += os.read(screen, 4096)
@@ -30,7 +29,7 @@ def story_at(seconds):
 
 def test_the_bar_shows_the_wait_then_the_time_left_and_is_gone_at_the_end(terminal):
     stream, read = terminal
-    bar = TerminalBar(stream)
+    bar = TerminalBar([stream])
     bar.show(story_at(5))
     assert read().startswith(f"{CLEAR_LINE}Waiting for workers: 0 of 3")
     bar.show(story_at(100))
@@ -42,20 +41,24 @@ def test_the_bar_shows_the_wait_then_the_time_left_and_is_gone_at_the_end(termin
     assert read() == f"{CLEAR_LINE}\r"
 
 
-def test_the_bar_gives_way_to_a_log_line(terminal, monkeypatch):
+def test_the_bar_gives_way_to_other_output_and_waits_for_the_end_of_its_line(terminal):
     stream, read = terminal
-    monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(stream)])
-    bar = TerminalBar(stream)
+    bar = TerminalBar([stream])
     bar.show(story_at(100))
-    logging.getLogger("user").error("short")
+    print("Total:", end=" ", file=stream)
+    bar.show(story_at(130))
+    print(42, file=stream)
+    assert read().endswith(f"left\r{CLEAR_LINE}\rTotal: 42\r\n")
+    bar.show(story_at(130))
+    assert "115 of 200" in read()
     bar.close()
-    assert read().endswith(f"left\r{CLEAR_LINE}\rshort\r\n")
+    assert "write" not in vars(stream)
 
 
-def test_there_is_a_bar_only_on_a_terminal(terminal, monkeypatch):
+def test_there_is_one_bar_on_a_terminal_and_none_elsewhere(terminal, monkeypatch):
     assert TerminalBar.if_wanted() is None
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr", terminal[0])
     bar = TerminalBar.if_wanted()
-    assert bar is not None
+    assert bar is not None and TerminalBar.if_wanted() is None
     bar.close()

@@ -61,7 +61,7 @@ def _set_memory(story: Story, name: str, per_worker: float) -> str:
     if backend == "local":
         return f'Set memory_limit="{_amount(per_worker)}"{in_pool(name)}'
     if backend == "kubernetes":
-        return f'Set the memory in resources to "{_amount(per_worker)[:-1]}"{in_pool(name)}'
+        return f'Set the memory limit in resources to "{_amount(per_worker)[:-1]}"{in_pool(name)}'
     per_job = declared.workers_per_job if declared else 1
     shared = f" for each job of {per_job} workers" if per_job > 1 else ""
     return f'Set memory="{_amount(per_worker * per_job)}"{shared}{in_pool(name)}'

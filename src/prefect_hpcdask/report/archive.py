@@ -76,9 +76,8 @@ class Archive:
         """A JSON array, and how many of each kind it leaves out. `shrink` divides the limits."""
         counts = (*self._first_counts.values(), *self._latest_counts.values())
         shelves = [list(shelf) for shelf in self._happenings.values()]
-        shelves += [
-            [_store(*each) for each in shelf] for shelf in (counts, *self._samples.values())
-        ]
+        unstored = [counts, *(tuple(series) for series in self._samples.values())]
+        shelves += [[_store(*each) for each in shelf] for shelf in unstored]
         half = FLEET_ENTRIES_KEPT // shrink // 2
         kept: list[Stored] = []
         for shelf in shelves:

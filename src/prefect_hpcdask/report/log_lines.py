@@ -69,7 +69,7 @@ class LogLines:
     def _tell(
         self, entry: ledger.Entry, left: Worker | None
     ) -> Iterator[tuple[Hashable, Allowance, int, str]]:
-        story, kind = self._story, type(entry)
+        story, kind = self._story, type(entry).__name__
         match entry:
             case ledger.MapCounted():
                 known = story.maps.by_number.get(entry.map)

@@ -99,8 +99,8 @@ def _workers(summary: Json) -> Iterator[Block]:
         losses = losses[:half] + losses[-half:]
         yield Paragraph(f"The first and the last {half} of {workers['lost']:,} losses:")
     if losses:
-        rows = [_loss(loss) for loss in sorted(losses, key=lambda loss: loss["at"])]
-        yield Table(["Lost at", "Where", "Lifetime", "Why", "Rerun"], rows)
+        in_order = sorted(losses, key=lambda loss: loss["at"])
+        yield Table(["Lost at", "Where", "Lifetime", "Why", "Rerun"], [*map(_loss, in_order)])
 
 
 def _used_pools(summary: Json) -> dict[str, Json]:

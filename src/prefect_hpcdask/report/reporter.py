@@ -84,6 +84,12 @@ class Reporter:
             for _ in range(len(self._entries)):
                 self._take(self._entries.popleft())
             self._tell(final)
+            if self._bar:
+                with self._guarded("draw the progress bar"):
+                    if final:
+                        self._bar.close()
+                    else:
+                        self._bar.show(self._story)
             self._publish(final)
         with self._guarded("finish"):
             self._finish()
@@ -120,9 +126,6 @@ class Reporter:
                     occurred=datetime.fromtimestamp(occurred, timezone.utc),
                     payload=event.payload,
                 )
-        if self._bar:
-            with self._guarded("draw the progress bar"):
-                self._bar.show(self._story)
 
     def _publish(self, final: bool) -> None:
         if self._publisher:
@@ -132,8 +135,6 @@ class Reporter:
                 self._publisher.write_record(self._now(), final)
 
     def _finish(self) -> None:
-        if self._bar:
-            self._bar.close()
         if not self._uploads:
             return
         if not self._uploads.close(self._deadline - time.monotonic()):

@@ -1,9 +1,11 @@
 """A one-line progress bar, when the flow runs on a terminal."""
 
-import logging
+import contextlib
+import io
 import os
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from typing import TextIO
 
 from prefect_hpcdask.report import status
@@ -14,50 +16,62 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 class TerminalBar:
-    """It leaves the cursor at the start of its line, and gives way to each log line."""
+    """Drawn on the first stream. It gives way to whatever is written to any of them."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, streams: Sequence[TextIO]) -> None:
+        self._streams = streams
+        self._draw = streams[0].write
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._shown = ""
-        loggers = (logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs"))
-        self._handlers = {
-            handler
-            for logger in loggers
-            for handler in logger.handlers
-            if isinstance(handler, logging.StreamHandler)
-        }
-        for handler in self._handlers:
-            handler.addFilter(self._give_way)
+        self._mid_line = False
+        # The streams stay the same objects: log handlers hold them, and pickling knows them.
+        for stream in streams:
+            vars(stream)["write"] = self._giving_way(stream.write)
 
     @classmethod
     def if_wanted(cls) -> "TerminalBar | None":
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        return cls(sys.stderr) if on_terminal and os.environ.get("TERM") != "dumb" else None
+        streams: list[TextIO] = [
+            stream
+            for stream in dict.fromkeys((sys.stderr, sys.stdout))
+            if isinstance(stream, io.TextIOWrapper) and stream.isatty()
+        ]
+        taken = any("write" in vars(stream) for stream in streams)  # as by a parent flow's bar
+        if sys.stderr not in streams or taken or os.environ.get("TERM") == "dumb":
+            return None
+        return cls(streams)
 
     def show(self, story: Story) -> None:
-        columns = os.get_terminal_size(self._stream.fileno()).columns or 80
-        self._write(_line(story, columns - 1))
+        with contextlib.suppress(OSError):
+            columns = os.get_terminal_size(self._streams[0].fileno()).columns or 80
+            self._replace(_line(story, columns - 1))
 
     def close(self) -> None:
-        for handler in self._handlers:
-            handler.removeFilter(self._give_way)
-        self._write("")
+        self._replace("")
+        for stream in self._streams:
+            vars(stream).pop("write", None)
 
-    def _give_way(self, record: logging.LogRecord) -> bool:
-        self._write("")
-        return True
+    def _giving_way(self, write: Callable[[str], int]) -> Callable[[str], int]:
+        def clear_then_write(text: str) -> int:
+            if os.getpid() != self._pid:  # a fork may have copied the lock while it was held
+                return write(text)
+            with self._lock:
+                if text:
+                    self._replace("")
+                    self._mid_line = not text.endswith("\n")
+                return write(text)
 
-    def _write(self, line: str) -> None:
+        return clear_then_write
+
+    def _replace(self, line: str) -> None:
         with self._lock:
-            if line == self._shown:
+            if line == self._shown or self._mid_line:
                 return
             self._shown = line
-            try:
-                self._stream.write(f"{CLEAR_LINE}{line}\r")
-                self._stream.flush()
-            except (OSError, ValueError):
-                pass  # the terminal has gone, as after a dropped SSH session
+            # The terminal may have gone, as after a dropped SSH session.
+            with contextlib.suppress(OSError, ValueError):
+                self._draw(f"{CLEAR_LINE}{line}\r")
+                self._streams[0].flush()
 
 
 def _line(story: Story, width: int) -> str:
