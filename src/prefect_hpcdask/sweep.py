@@ -131,7 +131,9 @@ def _batch_run(record: RunRecord) -> LeftRun | Outcome:
     def remove() -> None:
         left = record.clean_up()
         if not left.confirmed:
-            raise QueueError(f"Still there: {', '.join(left.remaining)}. Run: {left.removal_command}")
+            raise QueueError(
+                f"Still there: {', '.join(left.remaining)}. Run: {left.removal_command}"
+            )
 
     what = _jobs_in_words(queue.label, jobs) if jobs else "keys and scripts"
     return LeftRun(

@@ -44,7 +44,9 @@ class Harness:
         return self.endpoint
 
     def connect(self):
-        client = Client(self.endpoint.address, security=self.endpoint.security, set_as_default=False)
+        client = Client(
+            self.endpoint.address, security=self.endpoint.security, set_as_default=False
+        )
         self._clients.append(client)
         return client
 
@@ -72,11 +74,13 @@ class Harness:
         """Wait for exactly so many workers, and return Dask's facts about them by address."""
 
         def joined():
+            statuses = self.backend.query().values()
+            assert not (count and statuses and all(isinstance(s, Ended) for s in statuses))
             found = client.scheduler_info(n_workers=-1)["workers"]
             return [found] if len(found) == count else None
 
         try:
-            return eventually(joined, self.patience)[0]
+            return eventually(joined, self.patience, interval=0.5)[0]
         except AssertionError:
             tails = [self.backend.log_tail(job) for job in self.ids]
             pytest.fail(f"not {count} workers: {self.backend.query()} {tails}")

@@ -102,12 +102,10 @@ class OtherBackend(_Unmanaged):
         return Leftovers(not problems, tuple(problems))
 
     def _scale(self, cluster: Any) -> None:
-        pool = self.settings.default_pool
-        least, most = pool.plan.min_workers, pool.plan.max_workers
         if self.settings.adapt_kwargs:
             _finish(cluster.adapt(**self.settings.adapt_kwargs))
-        elif least and least == most and pool.cluster_kwargs.get("n_workers") != least:
-            _finish(cluster.scale(least))
+        elif self.settings.scale_to:
+            _finish(cluster.scale(self.settings.scale_to))
 
 
 def _endpoint(cluster: Any) -> Endpoint:

@@ -1,12 +1,12 @@
 """What we take from a dask-jobqueue class without starting it: header, prologue and commands."""
 
-import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dask_jobqueue.core import JobQueueCluster
+import dask.config
+import dask_jobqueue  # noqa: F401  (registers its defaults)
 
 # JobQueueCluster keeps these for itself.
 _CLUSTER_KEYWORDS = frozenset(
@@ -16,7 +16,7 @@ _CLUSTER_KEYWORDS = frozenset(
         *("scheduler_cls", "protocol", "interface"),
     }
 )
-_NOTHING = "\0"
+_KEPT_DEFAULTS = ("name", "shebang", "worker-command")
 
 
 @dataclass(frozen=True)
@@ -30,36 +30,14 @@ class JobTemplate:
     job_id_pattern: str
 
 
-class _Reached(Exception):
-    pass
-
-
-class _Recorder(JobQueueCluster):  # type: ignore[misc]
-    def __init__(self, n_workers: int = 0, job_cls: Any = None, **kwargs: Any) -> None:
-        raise _Reached({**kwargs, "job_cls": job_cls or self.job_cls})
-
-    def __del__(self) -> None:
-        """Nothing was started."""
-
-
-def cluster_keywords(cluster_class: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords as `JobQueueCluster` would get them, after a site's `__init__` had its say."""
-    if cluster_class is JobQueueCluster:
-        return dict(kwargs)
-    try:
-        type("Probe", (cluster_class, _Recorder), {})(**kwargs)
-    except _Reached as reached:
-        return dict(reached.args[0])
-    raise TypeError(f"{cluster_class.__name__}.__init__ does not call super().__init__")
-
-
-def job_template(job_class: Any, kwargs: Mapping[str, Any], *, mapping: bool) -> JobTemplate:
-    """`mapping` is for HTCondor, whose directives are keys and values."""
+def job_template(
+    job_class: Any, stock_name: str, kwargs: Mapping[str, Any], *, mapping: bool
+) -> JobTemplate:
+    """`kwargs` are complete. `mapping` is for HTCondor, whose directives are keys and values."""
     keywords = {key: value for key, value in kwargs.items() if key not in _CLUSTER_KEYWORDS}
-    keywords |= {
-        "log_directory": os.curdir,  # one that exists, or the class would create it
-        "job_directives_skip": [] if mapping else [_NOTHING],  # it would match substrings
-    }
+    section = _blank_section(stock_name, kwargs.get("config_name") or job_class.config_name)
+    # It would create the directory, and skip directives by substring.
+    keywords |= {"config_name": section, "log_directory": None, "job_directives_skip": []}
     job = job_class("tls://scheduler", name="worker", **keywords)
     if mapping:
         header = [f"{key} = {value}" for key, value in job.job_header_dict.items()]
@@ -74,3 +52,16 @@ def job_template(job_class: Any, kwargs: Mapping[str, Any], *, mapping: bool) ->
         cancel_command=tuple(shlex.split(job.cancel_command)),
         job_id_pattern=job.job_id_regexp,
     )
+
+
+def _blank_section(stock_name: str, config_name: str) -> str:
+    """A section of Dask's configuration that brings back nothing that the settings dropped."""
+    stock = dask.config.merge(*dask.config.defaults)["jobqueue"][stock_name]
+    blank = {
+        key: value if key in _KEPT_DEFAULTS or not isinstance(value, str) else None
+        for key, value in stock.items()
+    }
+    section = dask.config.merge(dask.config.get(f"jobqueue.{config_name}", {}), blank)
+    name = f"hpcdask-{config_name}"
+    dask.config.set({f"jobqueue.{name}": section})
+    return name

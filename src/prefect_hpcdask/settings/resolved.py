@@ -36,6 +36,7 @@ class RunSettings:
     cluster: Any = None
     address: str | None = None
     adapt_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for unmanaged clusters
+    scale_to: int | None = None  # a fixed `workers`, given for an "other" back end
     client_kwargs: Mapping[str, Any] = field(default_factory=dict)
     performance_report_path: str | None = None
     notes: tuple[str, ...] = ()  # readings that may surprise, to be logged once

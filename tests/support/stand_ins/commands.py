@@ -183,7 +183,9 @@ class LSF:
 
     def bsub(self):  # directives count only on standard input
         script = sys.stdin.read()
-        options = dict(directives(script.replace(" -gpu ", " -G "), "#BSUB", "J:q:P:n:R:M:W:o:e:G:"))
+        options = dict(
+            directives(script.replace(" -gpu ", " -G "), "#BSUB", "J:q:P:n:R:M:W:o:e:G:")
+        )
         if not re.fullmatch(r"(\d+:)?\d+", options.get("-W", "1")):
             fail("Bad RUNLIMIT specification. Job not submitted.", 255)
         walltime = seconds(options["-W"], 60) if "-W" in options else None
@@ -199,7 +201,9 @@ class LSF:
         assert "-json" in arguments
         fields = arguments[arguments.index("-o") + 1].upper().split()
         records = []
-        for job_id, job in (self.engine.jobs() if "-a" in arguments else self.engine.live()).items():
+        for job_id, job in (
+            self.engine.jobs() if "-a" in arguments else self.engine.live()
+        ).items():
             row = {"JOBID": job_id, "JOB_NAME": job["name"], "RUN_TIME": f"{ran(job)} second(s)"}
             if job["state"] == "waiting":
                 row |= {"STAT": "PEND", "PEND_REASON": "The queue is inactivated by its admin;"}

@@ -39,7 +39,6 @@ class Dialect:
     prefix: ClassVar[str]
     name_options: ClassVar[tuple[str, ...]]
     output_options: ClassVar[tuple[str, ...]] = ("-o", "-e")
-    walltime_directive: ClassVar[str]  # a pattern
     gpu_directive: ClassVar[str] = "gpu"  # a pattern that shows that the user asks for GPUs
     mapping: ClassVar[bool] = False  # the header is a file of its own, of keys and values
     exports: ClassVar[tuple[str, ...]] = ()  # lines before the prologue
@@ -100,8 +99,6 @@ class Dialect:
         own = given.splitlines()
         ours = _option((*self.name_options, *self.output_options))
         written = [line for line in template.header if line not in own and not ours.search(line)]
-        if not self.request.walltime:
-            written = [re.sub(self.walltime_directive, "", line) for line in written]
         written = self.corrected(written, given, template.shebang)
         asked = f"{given} {self.request.kwargs.get('resource_spec') or ''}"
         if self.request.gpus and not re.search(self.gpu_directive, asked):

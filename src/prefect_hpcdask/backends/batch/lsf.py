@@ -75,7 +75,6 @@ class LSFDialect(Dialect):
     prefix = "#BSUB"
     name_options = ("-J",)
     output_options = ("-o", "-e", "-oo", "-eo")
-    walltime_directive = r" -W \S+$"
     gpu_directive = r" -gpu |ngpus"
 
     def keywords(self) -> dict[str, Any]:

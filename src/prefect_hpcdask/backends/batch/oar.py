@@ -80,7 +80,6 @@ class OARDialect(Dialect):
     prefix = "#OAR"
     name_options = ("-n", "--name")
     output_options = ("-O", "-E", "--stdout", "--stderr")
-    walltime_directive = r",walltime=\S+$"
     gpu_directive = r"/gpu="
 
     def with_gpus(self, written: list[str], gpus: int) -> list[str]:

@@ -118,7 +118,6 @@ class PBSProDialect(Dialect):
     cluster_class = "PBSCluster"
     prefix = "#PBS"
     name_options = ("-N",)
-    walltime_directive = r" -l walltime=\S+$"
     gpu_directive = r"gpus="
     chunk: ClassVar[str] = "select=1:ncpus={cores}:mem={memory}mb"
     gpu_resource: ClassVar[str] = "ngpus"

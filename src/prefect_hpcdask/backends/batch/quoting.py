@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
 
 from prefect_hpcdask.errors import SettingsError
 
@@ -32,25 +31,11 @@ def for_node(value: object, what: str) -> str:
     return "".join(f'"{p}"' if _VARIABLE.fullmatch(p) else shlex.quote(p) for p in parts) or "''"
 
 
-def command_words(value: str | Iterable[object], what: str) -> list[str]:
-    """A command given as a list, as a path, or as words in one string."""
-    if not isinstance(value, str | os.PathLike):
-        return [str(word) for word in value]
+def command_words(value: object, what: str) -> list[str]:
+    """A path, or words in one string such as "apptainer exec image.sif python"."""
     text = one_line(value, what)
-    return [text] if os.path.exists(text) else _split(text, what)
-
-
-def argument_words(arguments: Iterable[object], what: str) -> list[str]:
-    """dask-jobqueue joins these for a shell, so people write "--resources GPU=1" as one item."""
-    words = []
-    for argument in arguments:
-        text = one_line(argument, what)
-        shell_style = re.fullmatch(r"""--[\w-]+( +.*|=["'].*)|"[^"]*"|'[^']*'""", text)
-        words += _split(text, what) if shell_style else [text]
-    return words
-
-
-def _split(text: str, what: str) -> list[str]:
+    if os.path.exists(text):
+        return [text]
     try:
         return shlex.split(text)
     except ValueError:

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask_jobqueue
@@ -17,7 +17,7 @@ from prefect_hpcdask.errors import SettingsError
 from prefect_hpcdask.private import jobqueue
 from prefect_hpcdask.settings.resolved import PoolSettings
 
-_OURS = ("launcher", "gpus")
+_OURS = ("launcher", "gpus", "walltime", "job_name")  # never handed to dask-jobqueue as they are
 _MAIN = "prefect_hpcdask.backends.processes.job_main"
 # Unlike `set -e`, this ignores what fails harmlessly inside `module` or a sourced file.
 _BASH_GUARD = """\
@@ -49,24 +49,28 @@ class Contact:
 class JobScript:
     def __init__(self, dialect: type[Dialect], cluster_class: Any, pool: PoolSettings) -> None:
         self._pool = pool
-        plan = pool.plan
-        cluster_class = cluster_class or getattr(dask_jobqueue, dialect.cluster_class)
-        given = {key: value for key, value in pool.cluster_kwargs.items() if key not in _OURS}
+        self.kwargs = kwargs = pool.cluster_kwargs
+        stock = getattr(dask_jobqueue, dialect.cluster_class)
+        cluster_class = cluster_class or stock
+        self.dialect = dialect(
+            Request(kwargs["cores"], kwargs["memory"], kwargs.get("walltime"), pool.gpus, kwargs)
+        )
+        keywords = {key: value for key, value in kwargs.items() if key not in _OURS}
         try:
-            self.kwargs = jobqueue.cluster_keywords(cluster_class, given)
-            cores = self.kwargs.get("cores") or plan.threads * plan.workers_per_job
-            memory = given.get("memory") or (plan.memory or 0) * plan.workers_per_job
-            self.dialect = dialect(Request(cores, memory, plan.walltime, pool.gpus, self.kwargs))
-            keywords = {k: v for k, v in self.kwargs.items() if k not in ("walltime", "job_name")}
-            keywords |= {"cores": cores, "memory": memory, **self.dialect.keywords()}
-            job_class = self.kwargs["job_cls"]
-            self.template = jobqueue.job_template(job_class, keywords, mapping=dialect.mapping)
+            self.template = jobqueue.job_template(
+                kwargs.get("job_cls") or cluster_class.job_cls,
+                stock.job_cls.config_name,
+                keywords | self.dialect.keywords(),
+                mapping=dialect.mapping,
+            )
         except SettingsError:
             raise
         except (TypeError, ValueError, KeyError) as error:
             raise SettingsError(
                 f"{cluster_class.__name__} does not accept these cluster_kwargs: {error}"
             ) from error
+        if "condor_submit" in self.template.shebang:  # meant for the submit file
+            self.template = replace(self.template, shebang="#!/usr/bin/env bash")
         if re.search(r"\b(t?csh|fish)\b", self.template.shebang):
             raise SettingsError(
                 f"shebang={self.template.shebang!r} is not a POSIX shell. Use "
@@ -115,10 +119,7 @@ class JobScript:
 
     def _worker_command(self, job: str, contact: Contact) -> str:
         kwargs, plan = self.kwargs, self._pool.plan
-        launcher = quoting.command_words(
-            self._pool.cluster_kwargs.get("launcher") or (), "launcher"
-        )
-        words = [for_node(word, "launcher") for word in launcher]
+        words = [for_node(word, "launcher") for word in kwargs.get("launcher") or ()]
         if python := kwargs.get("python"):
             words += [for_node(word, "python") for word in quoting.command_words(python, "python")]
         else:
@@ -152,8 +153,7 @@ class JobScript:
         }
         lines += [f"--{k.replace('_', '-')} {for_node(v, k)}" for k, v in named.items() if v]
         lines += [f"{flag} {literal(path, flag)}" for flag, path in contact.key_options().items()]
-        extra = quoting.argument_words(kwargs.get("worker_extra_args") or (), "worker_extra_args")
-        if extra:
+        if extra := kwargs.get("worker_extra_args"):
             lines.append(" ".join(for_node(word, "worker_extra_args") for word in extra))
         if plan.resources:
             offered = " ".join(f"{name}={amount:.15g}" for name, amount in plan.resources.items())

@@ -141,7 +141,6 @@ class GridEngineDialect(Dialect):
     cluster_class = "SGECluster"
     prefix = "#$"
     name_options = ("-N",)
-    walltime_directive = r" -l h_rt=\S+$"
     gpu_directive = r"gpu\w*="
     exports = ("trap '' USR1  # -notify sends it before a suspension, which is no reason to end",)
 

@@ -144,7 +144,6 @@ class SlurmDialect(Dialect):
     prefix = "#SBATCH"
     name_options = ("-J", "--job-name")
     output_options = ("-o", "-e", "--output", "--error")
-    walltime_directive = r" -t \S+$"
     gpu_directive = r"--gres[= ]\S*gpu|--gpus| -G"
     # Some versions of srun do not inherit it.
     exports = ('export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"',)

@@ -1,0 +1,25 @@
+"""Fails when Dask moves a part of its scheduler that we reach into."""
+
+import asyncio
+
+import distributed.gc
+from distributed import Scheduler
+
+from prefect_hpcdask.private.dask_servers import calm_scheduler, load_dashboard_on_first_visit
+
+
+def test_only_the_checks_for_unset_timeouts_are_slowed():
+    async def check():
+        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+        async with Scheduler(idle_timeout=60, **options) as scheduler:
+            users = distributed.gc._gc_diagnosis_users
+            calm_scheduler(scheduler)
+            assert distributed.gc._gc_diagnosis_users == users - 1
+            distributed.gc.enable_gc_diagnosis()
+            load_dashboard_on_first_visit(scheduler, "/")
+            assert len(scheduler.http_application.applications) == 1
+            checks = scheduler.periodic_callbacks
+            assert checks["no-workers-timeout"].callback_time == 5000
+            assert checks["idle-timeout"].callback_time < 1000
+
+    asyncio.run(check())
