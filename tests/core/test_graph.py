@@ -81,3 +81,15 @@ def test_the_children_of_a_lost_parent_are_cancelled_since_it_submits_them_again
     children = bench.map(2, parent=(parent, 0))
     bench.crash("w1", Cause.MEMORY)
     assert bench.seen(EndItems) == [EndItems(children, [0, 1], None)]
+
+
+def test_a_lost_result_of_a_cancelled_map_fails_its_users_and_does_not_hang_them(bench):
+    source = bench.map(2)
+    bench.finish(running(bench)[source, 0], large=[0])
+    bench.send(events.GroupCancelled(source))
+    bench.finish(running(bench)[source, 1], large=[0])
+    assert freed(bench) == [(source, 1)]
+    user = bench.map(1, shared=[(source, 0)])
+    bench.finish(running(bench)[user, 0], starved={0: (source, 0)})
+    assert "was lost with its worker" in str(bench.seen(EndItems)[-1].error)
+    assert list(running(bench)) == [(user, 0)]

@@ -37,7 +37,7 @@ class Dispatcher:
         self._out: list[Command] = []
         batch_ids = itertools.count(1)
         self._pools = {name: Placement(batch_ids, self._take, self._out) for name in pools}
-        self._graph = Graph(self._on_ready)
+        self._graph = Graph(self._on_ready, self._on_lost_for_good)
         self._judge = Judge(pools, max_crashes)
         self._seats: dict[str, Seat] = {}
         self._batches: dict[int, Batch] = {}
@@ -179,6 +179,14 @@ class Dispatcher:
             self._gate_requests.append(group)
         group.at_gate.append(indices)
 
+    def _on_lost_for_good(self, ref: Ref) -> None:
+        group, index = ref
+        message = (
+            f"The result of {group.label(index)} was lost with its worker, and is not computed "
+            "again because its map has been cancelled or has failed."
+        )
+        self._out.append(EndItems(group, [index], errors.TransferError(message)))
+
     def _take(self, lane: Lane, count: int) -> list[Part]:
         taken = lane.take(count, sizing.MAX_ARGUMENT_BYTES)
         self._pools[lane.pool].delist_if_empty(lane)
@@ -238,13 +246,15 @@ class Dispatcher:
                     group.absent.remove(index)
                     group.restored_at[index] = now
             for group, index in map(refs.__getitem__, news.large):
-                group.stored.add(index)
+                if group.cancelled:
+                    self._graph.freed.append((group, index))
+                else:
+                    group.stored.add(index)
             parts = as_parts(list(refs.values()))
         timing = news.timing
         for group, indices in parts:
             self._count_runnable(batch.lane, -len(indices))
             if group.cancelled:
-                self._graph.drop(group)
                 continue
             share = len(indices) / (news.done - batch.done)
             total, squares = timing.total * share, timing.squares * share

@@ -7,8 +7,13 @@ from prefect_hpcdask.core.items import Group, Ref, mark
 
 
 class Graph:
-    def __init__(self, on_ready: Callable[[Group, Sequence[int]], None]) -> None:
+    def __init__(
+        self,
+        on_ready: Callable[[Group, Sequence[int]], None],
+        on_lost_for_good: Callable[[Ref], None],
+    ) -> None:
         self._on_ready = on_ready
+        self._on_lost_for_good = on_lost_for_good
         self.active: dict[Group, None] = {}
         self.children: dict[Ref, set[Group]] = {}
         self.freed: list[Ref] = []
@@ -68,6 +73,11 @@ class Graph:
 
     def recompute(self, ref: Ref, waiter: Ref | None = None) -> None:
         group, index = ref
+        if group.cancelled:
+            if index in group.absent:
+                group.absent.remove(index)
+                self._on_lost_for_good(ref)
+            return
         if index not in group.recomputing:
             self._activate(group)
             group.recomputing[index] = []
@@ -86,9 +96,10 @@ class Graph:
         fed = []
         for index in indices:
             missing = gone + [ref for ref in group.own_inputs(index) if ref[1] in ref[0].absent]
-            for ref in missing:
-                self.recompute(ref, (group, index) if ref is missing[-1] else None)
-            if not missing:
+            awaited = next((ref for ref in reversed(missing) if not ref[0].cancelled), None)
+            for ref in dict.fromkeys(missing):
+                self.recompute(ref, (group, index) if ref == awaited else None)
+            if awaited is None:
                 fed.append(index)
         return indices if len(fed) == len(indices) else fed
 

@@ -25,6 +25,7 @@ class Flow:
         self.last_end = 0.0
         self.finished_at = None
         self.slow_server_until = 0.0
+        self.unrecorded = False  # the Prefect server has task runs to catch up on
         self._held_by = {}
         self._unfinished = {}
         self._when_finished = {}
@@ -108,8 +109,10 @@ class Flow:
             self._end(ref, "completed")
         elif not ref[0].cancelled:
             assert self.results.get(ref, HOME) is None, f"{ref} ended twice"
-        if self.stages[ref[0]].tracked and self.clock.now < self.slow_server_until:
-            self.world.send(events.ServerBacklog(5000))
+        if self.stages[ref[0]].tracked:
+            self.unrecorded = True
+            if self.clock.now < self.slow_server_until:
+                self.world.send(events.ServerBacklog(5000))
         if self.stages[ref[0]].large:
             self._put(ref, worker)
         return self.stages[ref[0]].large

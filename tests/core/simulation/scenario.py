@@ -86,7 +86,7 @@ def draw(seed):
     )
     # A limit below what the pools hold for good would starve one of them.
     held = sum(math.ceil(pool.min_workers / pool.workers_per_job) for pool in pools)
-    least = 1 if len(pools) == 1 else 2 * held + 1
+    least = 1 if len(pools) == 1 else 2 * held + 3
     if not huge and rng.random() < 0.3:
         limit = {rng.choice(["slots", "cap"]): least + rng.randrange(3)}
         scenario = replace(scenario, **limit)

@@ -106,6 +106,9 @@ class World:
         pause = max(self._finest_tick, (now - self._stirred_at) / 2)
         self._next_tick = now + (min(pause, self._longest_tick) if self.queue.running else pause)
         self.flow.advance()
+        if self.flow.unrecorded and now > self.flow.slow_server_until:
+            self.flow.unrecorded = False
+            self.send(events.ServerBacklog(0))
         self.send(TICK)
 
     def _deliver(self):
@@ -174,7 +177,7 @@ class World:
         if kind in JOB_FAULTS:
             if jobs := list((self.queue.running or self.queue.jobs).values()):
                 job = self.rng.choice(jobs)
-                if kind != "requeue" or job.started_at is not None:
+                if job.started_at is not None or (kind != "requeue" and not job.starts):
                     self.queue.kill(job, *JOB_FAULTS[kind])
         elif kind in ("crash", "memory", "nanny_dies"):
             if workers := list(self.workers.alive.values()):
@@ -184,7 +187,6 @@ class World:
             self.queue.down_until = self.clock.now + self.rng.choice([10, 100, 1000])
         elif kind == "slow_server":
             self.flow.slow_server_until = self.clock.now + 30
-            self.clock.after(31, self.send, events.ServerBacklog(0))
         elif kind == "scheduler":
             self._lose_scheduler()
         else:
