@@ -1,5 +1,6 @@
 """Removes everything that carries a run's tag, whether or not the operator is there."""
 
+import math
 import shlex
 import time
 
@@ -13,7 +14,6 @@ from prefect_hpcdask.backends.kubernetes.api import (
     WORKER_GROUPS,
     Api,
     ApiError,
-    Kind,
     Object,
 )
 
@@ -52,22 +52,23 @@ def removal_command(tag: str, namespace: str | None, context: str | None) -> str
 
 def _remove(api: Api, selector: str, operator_is_late: bool) -> tuple[str, ...]:
     """One round, which returns what it found. Owners are listed first, so nothing slips by."""
-    found: dict[Kind, list[Object]] = {}
-    for kind in (CLUSTERS, WORKER_GROUPS, DEPLOYMENTS, SERVICES, PODS):
-        found[kind] = api.find(kind, selector)
-        if kind in (CLUSTERS, WORKER_GROUPS) and not all(map(_is_going, found[kind])):
+    kinds = (CLUSTERS, WORKER_GROUPS, DEPLOYMENTS, SERVICES, PODS)
+    found = {kind: api.find(kind, selector) for kind in kinds}
+    # Workers go before their owners, whose removal would grant them their whole grace period.
+    if any(
+        names.JOB_LABEL in pod["metadata"]["labels"] and not _is_going(pod) for pod in found[PODS]
+    ):
+        api.delete(PODS, f"{selector},{names.JOB_LABEL}", POD_GRACE)
+    for kind in (CLUSTERS, WORKER_GROUPS):
+        if not all(map(_is_going, found[kind])):
             api.delete(kind, selector)
     for cluster in found[CLUSTERS] if operator_is_late else ():
         if _is_going(cluster) and _OPERATOR_FINALIZER in cluster["metadata"].get("finalizers", ()):
             api.remove_finalizer(CLUSTERS, cluster, _OPERATOR_FINALIZER)
     # The scheduler's pod would only be replaced while its Deployment exists.
-    only_jobs = f",{names.JOB_LABEL}" if found[CLUSTERS] or found[DEPLOYMENTS] else ""
-    if any(
-        pod["metadata"].get("deletionGracePeriodSeconds", POD_GRACE + 1) > POD_GRACE
-        for pod in found[PODS]
-        if not only_jobs or names.JOB_LABEL in pod["metadata"]["labels"]
-    ):
-        api.delete(PODS, selector + only_jobs, POD_GRACE)
+    graces = [pod["metadata"].get("deletionGracePeriodSeconds", math.inf) for pod in found[PODS]]
+    if not (found[CLUSTERS] or found[DEPLOYMENTS]) and max(graces, default=0) > POD_GRACE:
+        api.delete(PODS, selector, POD_GRACE)
     return tuple(
         f"{kind.plural}/{each['metadata']['name']}" for kind in found for each in found[kind]
     )
