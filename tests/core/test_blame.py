@@ -136,3 +136,14 @@ def test_a_parent_that_waits_beside_a_poison_item_does_not_shield_it():
         if bench.seen(EndItems):
             break
     assert [command.group.name for command in bench.seen(EndItems)] == ["poison"]
+
+
+def test_a_batch_that_kills_workers_before_it_begins_does_not_loop():
+    bench = Bench()
+    bench.map(1)
+    for _ in range(6):
+        worker = bench.join("t-1")
+        bench.send(events.WorkerExplained(worker, Cause.MEMORY, "over its limit"))
+        bench.send(events.WorkerGone(worker))
+    (ended,) = bench.seen(EndItems)
+    assert "ran out of memory" in str(ended.error)

@@ -16,6 +16,7 @@ from prefect_hpcdask.core.plan import PoolPlan
 from prefect_hpcdask.core.timing import Timing
 
 UNSUITED_WARNING_SECONDS = 30.0
+MAX_SILENT_LOSSES = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Demand:
     items: int  # at a gate, queued or running
     seconds: float | None  # of work in them, once measured
     waiting: bool  # some have no thread
+
+
+def _kills_on_arrival(batch: Batch) -> bool:
+    """Counts one more worker lost before it began this batch, and tells if that is too many.
+
+    Merely loading a batch can kill a worker, and nothing else would end that loop.
+    """
+    group, index = batch.refs(0, 1)[0]
+    group.silent_losses[index] = group.silent_losses.get(index, 0) + 1
+    return group.silent_losses[index] > MAX_SILENT_LOSSES
 
 
 class Dispatcher:
@@ -110,7 +121,7 @@ class Dispatcher:
         pool.remove(seat)
         suspects = {}
         for batch in list(seat.batches.values()):
-            started = min(batch.announced, batch.end)
+            started = min(batch.announced or _kills_on_arrival(batch), batch.end)
             self._requeue(batch.lane, batch.between(started, batch.end))
             if refs := batch.refs(batch.done, started):
                 suspects[batch] = refs

@@ -110,6 +110,7 @@ class Group:
 
         self.rerun_lanes: dict[int, Lane] = {}  # kept for when an item becomes ready again
         self.suspicion: dict[int, int] = {}
+        self.silent_losses: dict[int, int] = {}  # at the head of a batch that never began
         self.strikes: dict[int, int] = {}
         self.cuts: dict[int, int] = {}
 

@@ -107,7 +107,9 @@ class Flow:
         """Returns whether the result stays on the worker."""
         if ref not in self.outcomes:
             self._end(ref, "completed")
-        elif not ref[0].cancelled:
+        elif ref[0].cancelled:
+            return self.stages[ref[0]].large  # too late: its future has ended
+        else:
             assert self.results.get(ref, HOME) is None, f"{ref} ended twice"
         if self.stages[ref[0]].tracked:
             self.unrecorded = True

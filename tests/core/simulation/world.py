@@ -1,5 +1,6 @@
 """Stands where the session stands: feeds the real planner, and carries out its commands."""
 
+import math
 import random
 from collections import deque
 
@@ -15,7 +16,6 @@ from .queue import Queue
 from .workers import Workers
 
 TICK = events.Tick()
-MOST_TICKS = 30_000
 SETTLING = 700.0  # after the last item, for idle and stray jobs to go
 JOB_FAULTS = {
     "preempt": (Ended(Cause.PREEMPTION, "preempted"), None),
@@ -43,9 +43,9 @@ class World:
         )
         self.queue, self.workers, self.flow = Queue(self), Workers(self), Flow(self)
         self.ledger = []
-        self.ticks = 0
         self.jobs_at_the_end = {}
         self._trace = trace
+        self._events_left = 100_000 + 20 * sum(len(stage.seconds) for stage in scenario.stages)
         self._inbox = deque()
         self._faults = deque(scenario.faults)
         self._faults_begun = self._querying = self._closed = False
@@ -101,8 +101,6 @@ class World:
     def _tick(self):
         """Ticks thin out while nothing happens, so that hours pass quickly."""
         now = self.clock.now = self._next_tick
-        self.ticks += 1
-        assert self.ticks < MOST_TICKS, "the run hangs"
         pause = max(self._finest_tick, (now - self._stirred_at) / 2)
         self._next_tick = now + (min(pause, self._longest_tick) if self.queue.running else pause)
         self.flow.advance()
@@ -114,6 +112,8 @@ class World:
     def _deliver(self):
         while self._inbox:
             event = self._inbox.popleft()
+            self._events_left -= 1
+            assert self._events_left and self.clock.now < math.inf, "the run hangs"
             if isinstance(event, events.QueueAnswered | events.QueueSilent):
                 self._querying = False
             todo = self.planner.handle(event, self.clock.now)
