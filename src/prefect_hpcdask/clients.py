@@ -23,10 +23,10 @@ def get_dask_client(timeout: Timeout = None, **client_kwargs: Any) -> Iterator[C
     In a submitted task it frees the task's thread, so that its work can run even on one worker.
     Outside a flow that uses `HPCDaskTaskRunner`, it is a plain `Client(**client_kwargs)`.
     """
-    with open_client(_current_desk(), **_with_timeout(timeout, client_kwargs)) as client:
-        # Tasks on one worker each have their own client, so the process's default will not do.
-        with client.as_current():
-            yield client
+    kwargs = _with_timeout(timeout, client_kwargs)
+    # Tasks on one worker each have their own client, so the process's default will not do.
+    with open_client(_current_desk(), **kwargs) as client, client.as_current():
+        yield client
 
 
 @asynccontextmanager

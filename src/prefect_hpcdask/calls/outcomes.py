@@ -24,16 +24,27 @@ def describe(error: BaseException) -> str:
 
 def pickle_exception(error: BaseException) -> Pickled:
     try:
-        pickling_support.install(error)
-        data = cloudpickle.dumps(error)
-        pickle.loads(data)
+        return _round_tripped(error)
+    except Exception:
+        whole_story = "".join(traceback.format_exception(error))
+    try:
+        # Often it is only an earlier exception in the chain that holds something unpicklable.
+        error.__cause__ = error.__context__ = None
+        return _round_tripped(error)
     except Exception as problem:
-        stand_in = TransferError(
-            f"The task raised {describe(error)}\nThat exception cannot be pickled "
-            f"({describe(problem)}), so this one stands in for it. Raise one that holds only "
-            f"plain data.\n{''.join(traceback.format_exception(error))}"
+        return _round_tripped(
+            TransferError(
+                f"The task raised {describe(error)}\nThat exception cannot be pickled "
+                f"({describe(problem)}), so this one stands in for it. Raise one that holds only "
+                f"plain data.\n{whole_story}"
+            )
         )
-        data = pickle.dumps(stand_in)
+
+
+def _round_tripped(error: BaseException) -> Pickled:
+    pickling_support.install(error)
+    data = cloudpickle.dumps(error)
+    pickle.loads(data)
     return Pickled(data)
 
 

@@ -67,7 +67,10 @@ class Workshop:
             if key not in self._contexts:
                 context = contextvars.Context()
                 self._contexts[key] = context, context.run(self._enter, key)
-            return self._contexts[key][0].copy()
+            context = contextvars.copy_context()  # Dask's, which tells a task its worker
+            for variable, value in self._contexts[key][0].items():
+                context.run(variable.set, value)
+            return context
 
     def _enter(self, key: str) -> ExitStack:
         serialized = unpack_context(self._agent.wait_for(self._agent.store.blob(key)))

@@ -51,14 +51,18 @@ class Connection:
             await client.close()
             advice = NOT_INSTALLED if isinstance(error, ImportError) else "See its log."
             raise ClusterError(
-                f"The Dask scheduler at {endpoint.address} cannot run our plugin: {error!r}. {advice}"
+                f"The Dask scheduler at {endpoint.address} cannot run our plugin: {error!r}. "
+                + advice
             ) from error
         return cls(tag, client, link)
 
     async def frames(self) -> AsyncIterator[tuple[Any, ...]]:
         try:
             async for frame in self._link.frames():
-                yield frame
+                if frame[0] == "dismissed":
+                    self._link.send("leave")
+                else:
+                    yield frame
         finally:
             self._link_closed.set()
             self.questions.close()
