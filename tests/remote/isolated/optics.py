@@ -1,0 +1,2 @@
+def magnify(number):
+    return number * 40
