@@ -77,6 +77,8 @@ class Hub(SchedulerPlugin):
             self._tasks.start(self._report_load())
             async for kind, *fields in flow.frames():
                 if kind == "close":
+                    self._tasks.start(self._dismiss_workers())
+                elif kind == "leave":
                     break
                 self._from_flow(kind, fields)
         finally:
@@ -160,6 +162,12 @@ class Hub(SchedulerPlugin):
             cpu, at = time.process_time(), time.monotonic()
             own = (share, process.memory_info().rss, len(scheduler.tasks))
             self._tell_flow("load", dask_tasks, list(running), memory, own)
+
+    async def _dismiss_workers(self) -> None:
+        """The flow's link stays open meanwhile, as workers' last logs may have no other route."""
+        with suppress(Exception):
+            await self._scheduler.unregister_worker_plugin(None, self.name)
+        self._tell_flow("dismissed")
 
     async def _leave(self) -> None:
         scheduler, name = self._scheduler, self.name
