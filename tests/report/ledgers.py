@@ -29,7 +29,7 @@ def declared(pool=POOL, workers=3, per_job=1, threads=1, memory=2 * GB, walltime
     )
 
 
-def started(backend="slurm"):
+def started(backend="Slurm"):
     link, tunnel = "http://127.0.0.1:8787/status", "ssh -N -L 8787:127.0.0.1:8787 login1"
     return ledger.ClusterStarted(0.5, backend, "tls://login1:8786", link, tunnel)
 
@@ -68,7 +68,9 @@ def small_run():
         entries += [ledger.JobStarted(at - 2, POOL, f"j{n}")]
         entries += [joined(at, f"w{n}", f"node{n}", job=f"j{n}")]
         entries += [ledger.FleetCounted(at, POOL, 3, 2 - n, n + 1)]
-    failures = (ledger.FailureGroup("ValueError", 2, "tile_017.tif is empty", (17, 90)),)
+    failures = (
+        ledger.FailureGroup("ValueError", 2, "ValueError: tile_017.tif is empty", (17, 90)),
+    )
     return [
         *entries,
         ledger.GateOpened(41, POOL, 3, 3, 40, "met"),

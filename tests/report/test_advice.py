@@ -2,8 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from prefect_hpcdask.backends.batch.backend import SCHEDULERS
 from prefect_hpcdask.core import ledger
 from prefect_hpcdask.core.jobs import Cause
+from prefect_hpcdask.report import advice
 from tests.report.ledgers import (
     GB,
     HOUR,
@@ -19,10 +21,10 @@ from tests.report.ledgers import (
 )
 
 
-def changes(*middle, backend="slurm", state="Completed", each=1.0, items=200, end=100, **pool):
+def changes(*middle, backend="Slurm", state="Completed", each=1.0, items=200, end=100, **pool):
     entries = [declared(**pool), started(backend), mapped(items), *middle]
     entries += [counted(end, items, each=each, completed=items), *ended(end, state)]
-    return [advice["change"] for advice in summary_of(entries)["advice"]]
+    return [each["change"] for each in summary_of(entries)["advice"]]
 
 
 def life(name="a", cause=Cause.RETIRED, host="node1", peak=GB, end=99):
@@ -36,9 +38,9 @@ def test_a_healthy_run_gets_none():
 @pytest.mark.parametrize(
     ("backend", "per_job", "change"),
     [
-        ("slurm", 1, 'Set memory="4GB"'),
-        ("slurm", 4, 'Set memory="16GB" for each job of 4 workers'),
-        ("kubernetes", 1, 'Set the memory limit in resources to "4G"'),
+        ("Slurm", 1, 'Set memory="4GB"'),
+        ("Slurm", 4, 'Set memory="16GB" for each job of 4 workers'),
+        ("Kubernetes", 1, 'Set the memory limit in resources to "4G"'),
         ("local", 1, 'Set memory_limit="4GB"'),
     ],
 )
@@ -95,6 +97,10 @@ def test_a_host_behind_most_losses_is_named():
         'Avoid the host node0: add "--exclude=node0" to job_extra_directives'
     ]
     assert changes(*fleet(4, bad="10.0.0.7")) == ["Avoid the host 10.0.0.7"]
+
+
+def test_advice_knows_the_queues_by_the_names_that_they_report():
+    assert set(advice.EXCLUSIONS) <= {kinds[0].label for kinds in SCHEDULERS.values()}
 
 
 def test_a_host_is_not_blamed_without_evidence():

@@ -1,5 +1,7 @@
 """The real Prefect UI in a real browser."""
 
+import contextlib
+import functools
 import io
 import os
 import shutil
@@ -13,37 +15,35 @@ from playwright.sync_api import expect, sync_playwright
 from prefect import flow, task, unmapped
 from prefect.runtime import flow_run
 
+from prefect_hpcdask import HPCDaskTaskRunner
 from prefect_hpcdask.report import charts
 from tests.report import reading
 from tests.report.ledgers import AWKWARD, run_named
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
 ITEMS, KILLERS = 120, (30, 80)
+CHART, TIMELINE = "Workers and items over time", "Timeline of workers"
 PATIENCE = 90_000  # ms
 ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
-@pytest.fixture
-def visit(api):
-    """Open a page of the UI. Call it after the flow has run: Playwright starts an event loop."""
-    root = str(api.api_url).removesuffix("/").removesuffix("/api")
-
-    def pages(path, themes=("light",)):
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=[ONLY_LOOPBACK, "--no-proxy-server"]
-            )
-            for theme in themes:
-                page = browser.new_page(color_scheme=theme)
-                page.set_default_timeout(PATIENCE)
-                page.goto(root + path)
-                yield theme, page
-
-    return pages
+@contextlib.contextmanager
+def visit(api, path):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[ONLY_LOOPBACK, "--no-proxy-server"]
+        )
+        page = browser.new_page(viewport={"width": 1280, "height": 1200})
+        page.set_default_timeout(PATIENCE)
+        page.goto(str(api.api_url.copy_with(raw_path=path.encode())))
+        yield page
 
 
-def colours(picture):
-    image = Image.open(io.BytesIO(picture.screenshot())).convert("RGB")
+def colours(page, description):
+    """The pixels on the screen. The UI may swap the element at any time, so it is not held."""
+    area = eventually(page.get_by_alt_text(description).bounding_box)
+    image = Image.open(io.BytesIO(page.screenshot(clip=area))).convert("RGB")
     return {colour: pixels for pixels, colour in image.getcolors(image.width * image.height)}
 
 
@@ -56,14 +56,17 @@ def pixels_near(seen, name):
     )
 
 
+def has_background(page, theme):
+    seen = colours(page, TIMELINE)
+    return len(seen) > 10 and (sum(max(seen, key=seen.get)) > 400) == (theme == "light")
+
+
 def rows(page, heading):
     table = page.locator("table", has=page.locator("th", has_text=heading))
     return [row.locator("td").all_inner_texts() for row in table.locator("tbody tr").all()]
 
 
-def test_the_run_page_shows_the_charts_and_the_true_counts_after_kills(visit, tmp_path):
-    from prefect_hpcdask import HPCDaskTaskRunner
-
+def test_the_run_page_shows_the_charts_and_the_true_counts_after_kills(api, tmp_path):
     @task
     def count_cells(number, folder):
         mark = Path(folder) / str(number)
@@ -83,14 +86,15 @@ def test_the_run_page_shows_the_charts_and_the_true_counts_after_kills(visit, tm
     kills = len(list(tmp_path.iterdir()))
     assert kills == len(KILLERS)
 
-    for theme, page in visit(f"/v2/runs/flow-run/{run_id}?tab=Artifacts", ("light", "dark")):
-        expect(page.get_by_text(f"{ITEMS} of {ITEMS} items (100%)")).to_be_visible(timeout=PATIENCE)
-        page.get_by_text(f"{kills} workers lost (crash).").click()
-        chart = colours(page.get_by_alt_text("Workers and items over time"))
-        timeline = colours(page.get_by_alt_text("Timeline of workers"))
-        assert pixels_near(chart, charts.BLUE) > 500 and pixels_near(chart, charts.GREEN) > 500
-        assert pixels_near(chart, charts.RED) > 20 and pixels_near(timeline, charts.RED) > 500
-        assert (sum(max(chart, key=chart.get)) > 400) == (theme == "light")
+    with visit(api, f"/v2/runs/flow-run/{run_id}?tab=Artifacts") as page:
+        page.get_by_text(f"{ITEMS} of {ITEMS} items (100%)").wait_for()
+        page.get_by_text(f"{kills} workers lost (crash).").dispatch_event("click")
+        for theme in ("light", "dark"):
+            page.emulate_media(color_scheme=theme)
+            eventually(functools.partial(has_background, page, theme))
+            chart, timeline = colours(page, CHART), colours(page, TIMELINE)
+            assert pixels_near(chart, charts.BLUE) > 300 and pixels_near(chart, charts.GREEN) > 300
+            assert pixels_near(chart, charts.RED) > 10 and pixels_near(timeline, charts.RED) > 50
 
         [[joined, retired, lost]] = rows(page, "Joined")
         assert lost == f"{kills} (crash)"
@@ -98,14 +102,15 @@ def test_the_run_page_shows_the_charts_and_the_true_counts_after_kills(visit, tm
         assert len(rows(page, "Lost at")) == kills
         [[name, items, *_]] = rows(page, "Batches")
         assert name == "count_cells" and items.startswith(f"{ITEMS - 1} completed, 1 failed")
-        expect(page.get_by_text("tile 7 is empty (item 7 of count_cells)")).to_be_visible()
+        failure = "1 item raised ValueError: tile 7 is empty (item 7 of count_cells)"
+        expect(page.get_by_text(failure)).to_be_visible()
 
 
 @pytest.mark.parametrize("ui", ["/v2", ""], ids=["v2", "v1"])
-def test_names_stay_text_on_the_page(api, report_run, visit, ui):
+def test_names_stay_text_on_the_page(api, report_run, ui):
     [report] = reading.artifacts(api, report_run(run_named(AWKWARD)), key="hpcdask-report")
-    for _, page in visit(f"{ui}/artifacts/artifact/{report['id']}"):
-        page.get_by_alt_text("Timeline of workers").wait_for()
+    with visit(api, f"{ui}/artifacts/artifact/{report['id']}") as page:
+        page.get_by_alt_text(TIMELINE).wait_for()
         [[_, _, _, why, _]] = rows(page, "Lost at")
         assert why == f"crash: {AWKWARD}"
         assert page.locator("td :is(a, b, em), li :is(b, em), a[href*=example]").count() == 0

@@ -31,7 +31,7 @@ def test_a_run_is_told_in_a_few_lines():
         "Waiting for workers: 0 of 3 after 4s. 3 jobs pending (Priority), next expected in 15s.",
         "The gate opened after 40s with 3 workers.",
         "count_cells: 85 of 200 items (42%), about 1m 19s left. 3 workers connected.",
-        "Lost a worker (job 4181 on node1) after 1m 15s: memory. OUT_OF_MEMORY. "
+        "Lost a worker (job 4181 on node1) after 1m 15s: memory (OUT_OF_MEMORY). "
         "4 items will run again.",
         "count_cells: 115 of 200 items (57%), about 1m 6s left. 2 workers connected.",
         "count_cells: 198 completed, 2 failed in 3m 6s, 19 batches, 4 reruns. "

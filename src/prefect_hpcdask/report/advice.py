@@ -21,11 +21,11 @@ LOSSES_TO_BLAME_A_HOST = 3
 LOSSES_THAT_AN_ITEM_EXPLAINS = 5
 COSTLY_GATE = 60.0
 WORTH_SAVING = 3600.0  # core-seconds
-_EXCLUSIONS = {
-    "slurm": 'add "--exclude={}" to job_extra_directives',
-    "sge": 'add "-l h=!{}" to job_extra_directives',
-    "lsf": "add '-R \"select[hname!={}]\"' to job_extra_directives",
-    "htcondor": 'add {{"requirements": \'Machine != "{}"\'}} to job_extra_directives',
+EXCLUSIONS = {
+    "Slurm": 'add "--exclude={}" to job_extra_directives',
+    "Grid Engine": 'add "-l h=!{}" to job_extra_directives',
+    "LSF": "add '-R \"select[hname!={}]\"' to job_extra_directives",
+    "HTCondor": 'add {{"requirements": \'Machine != "{}"\'}} to job_extra_directives',
 }
 
 
@@ -60,7 +60,7 @@ def _set_memory(story: Story, name: str, per_worker: float) -> str:
     backend, declared = story.cluster.backend if story.cluster else "", story.pool(name).declared
     if backend == "local":
         return f'Set memory_limit="{_amount(per_worker)}"{in_pool(name)}'
-    if backend == "kubernetes":
+    if backend == "Kubernetes":
         return f'Set the memory limit in resources to "{_amount(per_worker)[:-1]}"{in_pool(name)}'
     per_job = declared.workers_per_job if declared else 1
     shared = f" for each job of {per_job} workers" if per_job > 1 else ""
@@ -151,7 +151,7 @@ def _bad_host(story: Story) -> Iterator[Advice]:
     ):
         return
     change = f"Avoid the host {one_line(host, 80)}"
-    how = _EXCLUSIONS.get(story.cluster.backend if story.cluster else "")
+    how = EXCLUSIONS.get(story.cluster.backend if story.cluster else "")
     if how and re.fullmatch(r"[A-Za-z][\w.-]*", host):  # a queue takes a name, not an address
         change += f": {how.format(host)}"
     yield _advice(

@@ -9,8 +9,10 @@ from prefect_hpcdask.core import ledger
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.report import status
 from prefect_hpcdask.report.floods import Allowance, Floods
+from prefect_hpcdask.report.maps import Map
 from prefect_hpcdask.report.story import Story, Worker
 from prefect_hpcdask.report.text import (
+    cause_name,
     causes,
     first_few,
     in_pool,
@@ -33,16 +35,6 @@ PROGRESS_PAUSES = (30.0, 600.0)
 MAPS_IN_A_PROGRESS_LINE = 3
 LONGEST_LINE = 4000
 LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-BACKENDS = {
-    "slurm": "Slurm",
-    "htcondor": "HTCondor",
-    "sge": "Grid Engine",
-    "pbs": "PBS",
-    "lsf": "LSF",
-    "oar": "OAR",
-    "moab": "Moab",
-    "kubernetes": "Kubernetes",
-}
 
 
 class LogLines:
@@ -76,13 +68,13 @@ class LogLines:
                 if known and known.finished and not known.started.submitted_singly:
                     clean = known.totals.states["completed"] == entry.items
                     level = logging.INFO if clean else logging.WARNING
-                    yield (kind, clean), USUAL, level, _map_ended(known.started, entry)
+                    yield (kind, clean), USUAL, level, _map_ended(known, entry.at)
             case ledger.MapStarted():
                 if text := self._map_started(entry):
                     yield kind, USUAL, logging.INFO, text
             case ledger.WorkerLeft() if left and entry.cause is not Cause.RETIRED:
                 yield "lost", USUAL, logging.WARNING, _lost(left)
-            case ledger.WorkerLeft() if left and not story.ending:
+            case ledger.WorkerLeft() if left and not (story.ending or story.failure):
                 yield "retired", SELDOM, logging.INFO, ""
             case ledger.PoolDeclared() if entry.managed:
                 yield kind, GENEROUS, logging.INFO, _pool(entry)
@@ -185,8 +177,7 @@ def _pool(entry: ledger.PoolDeclared) -> str:
 
 
 def _cluster(entry: ledger.ClusterStarted) -> str:
-    backend = BACKENDS.get(entry.backend, entry.backend)
-    line = f"The Dask scheduler is up at {entry.address} ({backend})."
+    line = f"The Dask scheduler is up at {entry.address} ({entry.backend})."
     if entry.dashboard_link:
         line += f" Dashboard: {entry.dashboard_link}"
     if entry.tunnel_command:
@@ -194,14 +185,15 @@ def _cluster(entry: ledger.ClusterStarted) -> str:
     return line
 
 
-def _map_ended(started: ledger.MapStarted, entry: ledger.MapCounted) -> str:
+def _map_ended(known: Map, at: float) -> str:
+    totals = known.totals
     line = (
-        f"{one_line(started.task, 60)}: {states(entry.states) or 'no items'} in "
-        f"{duration(entry.at - started.at)}, {count(entry.batches, 'batch', 'batches')}"
+        f"{one_line(totals.task, 60)}: {states(totals.states) or 'no items'} in "
+        f"{duration(at - known.started.at)}, {count(totals.batches, 'batch', 'batches')}"
     )
-    line += f", {count(entry.reruns, 'rerun')}." if entry.reruns else "."
-    if entry.failures:
-        worst = max(entry.failures, key=lambda group: group.count)
+    line += f", {count(totals.reruns, 'rerun')}." if totals.reruns else "."
+    if totals.failures:
+        worst = max(totals.failures.values(), key=lambda group: group.count)
         line += f" {worst.count:,} raised {worst.exception}: {one_line(worst.message)}"
     return line
 
@@ -211,10 +203,9 @@ def _lost(worker: Worker) -> str:
     job = f"job {worker.job_id} " if worker.job_id else ""
     line = (
         f"Lost a worker{in_pool(worker.pool)} ({job}on {worker.host}) after "
-        f"{duration(worker.left - worker.joined)}: {causes({worker.cause.value: 1})}."
+        f"{duration(worker.left - worker.joined)}: {cause_name(worker.cause.value)}"
     )
-    if worker.evidence:
-        line += f" {sentence(worker.evidence)}"
+    line += f" ({worker.evidence})." if worker.evidence else "."
     if worker.items_rerun:
         line += f" {count(worker.items_rerun, 'item')} will run again."
     return line

@@ -75,10 +75,7 @@ class Map:
             totals.item_seconds = entry.item_seconds
             totals.shortest, totals.longest = entry.shortest, entry.longest
         commonest = sorted(entry.failures, key=lambda group: -group.count)[:FAILURE_GROUPS_KEPT]
-        totals.failures = {
-            group.exception: replace(group, message=printable(group.message, 500))
-            for group in commonest
-        }
+        totals.failures = {group.exception: _brief(group) for group in commonest}
         if self.finished:
             self._recent.clear()
         elif totals.done and (not self._recent or totals.done > self._recent[-1][1]):
@@ -155,6 +152,11 @@ class Maps:
             totals = self.by_number.pop(oldest).totals
             has_room = totals.task in self._forgotten or len(self._forgotten) < TASKS_KEPT
             _include(self._forgotten, totals.task if has_room else OTHER_TASKS, totals)
+
+
+def _brief(group: FailureGroup) -> FailureGroup:
+    message = group.message.removeprefix(f"{group.exception}: ")
+    return replace(group, message=printable(message, 500))
 
 
 def _include(rows: dict[str, MapTotals], task: str, totals: MapTotals) -> None:

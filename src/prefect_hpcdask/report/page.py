@@ -128,7 +128,13 @@ def _items(summary: Json) -> Iterator[Block]:
     maps = summary["maps"]
     if maps:
         yield Table(["Task", "Items", "Batches", "Item time"], [*map(_map, maps)])
-    groups = [(row["task"], group) for row in maps for group in row["failures"]]
+    crashes_are_named = len(summary["crashed_items"]) == summary["items"]["crashed"]
+    groups = [
+        (row["task"], group)
+        for row in maps
+        for group in row["failures"]
+        if not (crashes_are_named and group["exception"] == "ItemCrashed")
+    ]
     groups.sort(key=lambda pair: -pair[1]["count"])
     points = [_failure(task, group) for task, group in groups[:FAILURES_LISTED]]
     if len(groups) > FAILURES_LISTED:
