@@ -1,7 +1,7 @@
 import pytest
 
-from prefect_hpcdask.core import events, sizing
-from prefect_hpcdask.core.commands import RecallItems, StartBatch
+from prefect_hpcdask.core import events, ledger, sizing
+from prefect_hpcdask.core.commands import EndItems, RecallItems, StartBatch
 from prefect_hpcdask.core.items import Lane
 from prefect_hpcdask.core.timing import Timing
 from tests.core.bench import GB, HOUR, Bench, pool
@@ -111,3 +111,13 @@ def test_higher_priority_goes_first():
     urgent = bench.map(1, lane=Lane(priority=5))
     (batch,) = bench.on(*bench.start_all())
     assert batch.lane is urgent.lane
+
+
+def test_an_annotation_that_no_worker_matches_is_told_and_then_fails():
+    bench = working(no_workers_timeout=HOUR)
+    bench.map(1, lane=Lane(requires={"GPU": 1}))
+    bench.wait(60)
+    assert "no connected worker matches" in bench.seen(ledger.Notice)[0].message
+    bench.wait(HOUR, step=10)
+    (ended,) = bench.seen(EndItems)
+    assert "GPU" in str(ended.error) and len(bench.seen(ledger.Notice)) == 1

@@ -14,8 +14,8 @@ from prefect_hpcdask.core.jobs import Verdict
 from prefect_hpcdask.core.placement import Placement, Seat
 from prefect_hpcdask.core.plan import PoolPlan
 from prefect_hpcdask.core.timing import Timing
+from prefect_hpcdask.core.unsuited import Unsuited
 
-UNSUITED_WARNING_SECONDS = 30.0
 MAX_SILENT_LOSSES = 2
 
 
@@ -56,7 +56,7 @@ class Dispatcher:
         self._runnable: dict[str, dict[Lane, None]] = {name: {} for name in pools}
         self._gated: dict[str, dict[Group, None]] = {name: {} for name in pools}
         self._gate_requests: list[Group] = []
-        self._unsuited: dict[Lane, tuple[float, bool]] = {}  # since when, and whether we said so
+        self._unsuited = Unsuited(pools, self._end_groups, self._out.append)
         self._backlog = 0
         self._next_review = 0.0
         self.busy_seconds = 0.0
@@ -84,7 +84,9 @@ class Dispatcher:
     def flush(self, now: float) -> list[Command]:
         if now >= self._next_review:
             self._next_review = now + 1.0
-            self._review(now)
+            for pool in self._pools.values():
+                pool.wake()
+            self._unsuited.review(self._pools.values(), now)
         for pool in self._pools.values():
             self._batches.update((batch.id, batch) for batch in pool.assign(now))
         if self._graph.freed:
@@ -110,6 +112,9 @@ class Dispatcher:
 
     def is_busy(self, worker: str) -> bool:
         return worker in self._seats and bool(self._seats[worker].batches)
+
+    def has_queue(self, pool: str) -> bool:
+        return bool(self._pools[pool].lanes)
 
     def is_too_old(self, worker: str, now: float) -> bool:
         seat = self._seats[worker]
@@ -343,29 +348,3 @@ class Dispatcher:
             if pool.paced and not paced:
                 pool.wake()
             pool.paced = paced
-
-    def _review(self, now: float) -> None:
-        """Speak up for items whose annotations match none of the workers that are there."""
-        unsuited = {}
-        for pool in self._pools.values():
-            pool.wake()
-            for lane in pool.lanes:
-                picky = lane.requires or lane.only_on
-                if picky and pool.seats and not any(s.suits(lane) for s in pool.seats.values()):
-                    unsuited[lane] = self._unsuited.get(lane, (now, False))
-        self._unsuited = unsuited
-        for lane, (since, said) in unsuited.items():
-            if not lane.queue:
-                continue
-            asked = dict(lane.requires) or sorted(lane.only_on)
-            message = (
-                f"{lane.queue[0][0].name} is annotated to need {asked}, and no connected worker "
-                "matches. Start such a worker, or remove the annotation."
-            )
-            limit = self._plans[lane.pool].no_workers_timeout
-            if limit is not None and now - since >= limit:
-                groups = list(dict.fromkeys(group for group, _ in lane.queue))
-                self._end_groups(groups, errors.ClusterError(message))
-            elif not said and now - since >= UNSUITED_WARNING_SECONDS:
-                unsuited[lane] = (since, True)
-                self._out.append(ledger.Notice(now, "warning", message))

@@ -18,6 +18,8 @@ class Flow:
         self.inputs = {}
         self.outcomes = {}  # "completed", or the error, or None if cancelled
         self.starts = Counter()
+        self.surprises = set()  # items longer than any of their map that had ended
+        self._longest = {}
         self.interruptions = {}
         self.pools_used = {}
         self.results = {}  # the worker of each large result, HOME, or None once it is gone
@@ -91,6 +93,8 @@ class Flow:
         stage, plan = self.stages[group], worker.job.plan
         self.starts[ref] += 1
         self.first_start.setdefault(group, self.clock.now)
+        if stage.seconds[index] > self._longest.get(group, 0):
+            self.surprises.add(ref)
         if plan.name != stage.pool:
             self.pools_used[ref] = plan.name
         if index in stage.poison:
@@ -107,6 +111,8 @@ class Flow:
         """Returns whether the result stays on the worker."""
         if ref not in self.outcomes:
             self._end(ref, "completed")
+            seconds = self.stages[ref[0]].seconds[ref[1]]
+            self._longest[ref[0]] = max(seconds, self._longest.get(ref[0], 0))
         elif ref[0].cancelled:
             return self.stages[ref[0]].large  # too late: its future has ended
         else:

@@ -48,7 +48,7 @@ def only_a_doomed_run_fails(world):
         assert QUOTED[scenario.doom] in str(failure), failure
     elif failure:
         bad_starts = sum(kind in ("bad_node", "deaf_node") for _, kind in scenario.faults)
-        assert bad_starts >= 3 and "in a row ended before a worker" in str(failure), failure
+        assert bad_starts >= 3 and isinstance(failure, errors.WorkersFailedToStart), failure
 
 
 def every_item_ends_as_it_deserves(world):
@@ -154,4 +154,6 @@ def a_calm_run_wastes_nothing(world):
         assert not world.queue.timed_out, "a job ran into its walltime"
     odd = any(stage.poison or stage.hungry or stage.endless for stage in scenario.stages)
     if not (scenario.faults or odd):
-        assert set(world.flow.starts.values()) <= {1}, "an item ran twice"
+        twice = {ref for ref, starts in world.flow.starts.items() if starts > 1}
+        # No plan can make time for an item that is longer than all that have ended.
+        assert twice <= world.flow.surprises, "an item ran twice"

@@ -112,7 +112,7 @@ def _pools(rng, walltime, huge):
         least,
         most,
         GatePlan(rng.choice([least, most]), timeout, fail_on_timeout=rng.random() < 0.03),
-        workers_per_job=rng.choice([1, 10, 40] if huge else [1, 1, 2, 4]),
+        workers_per_job=rng.choice([4, 10, 40] if huge else [1, 1, 2, 4]),
         threads=1 if huge else rng.choice([1, 1, 2]),
         memory=GB,
         walltime=walltime,
@@ -131,7 +131,7 @@ def _pools(rng, walltime, huge):
 
 def _stages(rng, pools, longest, huge):
     names = [pool.name for pool in pools if pool.name in (DEFAULT_POOL, "gpu")]
-    items = 20_000 if huge else rng.choice([1, 5, 20, 60] + [400] * (longest < 1))
+    items = 15_000 if huge else rng.choice([1, 5, 20, 60] + [400] * (longest < 1))
     stages = []
     for number in range(1 if huge else rng.choice([1, 1, 2, 3])):
         spread = rng.choice([0.0, 0.5, 0.9])

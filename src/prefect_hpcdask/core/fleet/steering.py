@@ -75,13 +75,14 @@ class Steering:
         roster, delays = self._roster, self._tracker.delays
         lead, restart_timeout = delays.lead, delays.restart_timeout
         enough = self.scaler.kept * self._plan.workers_per_job
+        queued = self._work.has_queue(self._plan.name)
         for job in roster.having(Phase.WORKING):
             if job.short_since is not None and now - job.short_since >= restart_timeout:
                 why = f"it had {len(job.workers)} of its {self._plan.workers_per_job} workers"
                 self._drain(job, why, now)
             elif job.term:
                 deadline = job.term.deadline
-                too_old = sum(self._work.is_too_old(name, now) for name in job.workers)
+                too_old = sum(self._work.is_too_old(w, now) for w in job.workers) if queued else 0
                 if too_old or now >= deadline - lead:
                     roster.relieve(job)
                 if (

@@ -21,7 +21,10 @@ from prefect_hpcdask.core.polling import Poller
 
 # Dask takes minutes to miss a worker whose node has failed.
 LINGER = 10.0
-NO_TIME_LEFT = "its walltime was used up before a worker could take work; ask for a longer one"
+NO_TIME_LEFT = (
+    "its walltime was used up before a worker could take work; the walltime may be too short, "
+    "or the network interface the wrong one"
+)
 _NOT_ITS_FAULT = (Cause.PREEMPTION, Cause.EVICTION, Cause.NODE_FAILURE, Cause.CANCELLED)
 
 
