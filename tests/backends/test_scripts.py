@@ -59,7 +59,7 @@ def run(tmp_path):
         ("lsf", ["#BSUB -n 4", "#BSUB -M 8192MB", "#BSUB -W 00:30"]),
         ("oar", ["#OAR -l /nodes=1/core=4,walltime=00:30:00"]),
         ("htcondor", ["MY.DaskWorkerCores = 4", "RequestMemory = 8192"]),
-        ("htcondor", ["allowed_execute_duration = 1800", f"MY.DaskWorkerDisk = {2**30}"]),
+        ("htcondor", ["allowed_job_duration = 1800", f"MY.DaskWorkerDisk = {2**30}"]),
     ],
 )
 def test_cores_memory_and_walltime_are_requested_in_each_schedulers_words(kind, expected):

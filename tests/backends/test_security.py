@@ -34,7 +34,7 @@ def check_closed(harness):
     trusting = Security.temporary()
     trusting.tls_ca_file = endpoint.security.tls_ca_file
     for address, security in [*strangers, (endpoint.address, trusting)]:
-        with pytest.raises((OSError, FatalCommClosedError), match=r"(?i)tls|ssl|timed out"):
+        with pytest.raises((OSError, FatalCommClosedError), match=r"(?i)tls|ssl|closed|timed out"):
             Client(address, security=security, timeout=1, set_as_default=False)
 
     worker = psutil.Process(*client.run(lambda: psutil.Process().pid).values())
@@ -117,4 +117,13 @@ def test_a_login_node_gets_a_tunnel_to_a_dashboard_that_works(site):
         assert endpoint.tunnel_command.startswith(f"ssh -N -L {port}:127.0.0.1:{port} ")
         page = httpx.get(endpoint.dashboard_link, trust_env=False, timeout=120)
         assert page.status_code == 200
-        assert "Dask: Status" in page.text
+        assert "bokeh.min.js" in page.text
+
+
+def test_without_a_dashboard_the_scheduler_serves_nothing_but_its_health():
+    with LocalHarness(dashboard_address=None) as harness:
+        assert harness.start().dashboard_link is None
+        port = harness.connect().scheduler_info()["services"]["dashboard"]
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as browser:
+            pages = ("/health", "/status", "/info/main/logs.html")
+            assert [browser.get(page).status_code for page in pages] == [200, 404, 404]

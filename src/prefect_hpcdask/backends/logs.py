@@ -6,6 +6,8 @@ import signal
 from pathlib import Path
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+# Dask's tracebacks are long enough to push their first cause out of sight.
+_FRAMES = re.compile(r'^  File ".*\n(?:    .*\n)*', re.MULTILINE)
 _LINES = 20
 _LINE_LENGTH = 400
 
@@ -21,7 +23,7 @@ def read_end(path: Path, size: int = 32_768) -> str:
 
 def quote_end(sentence: str, text: str) -> str:
     """The sentence and the text's last lines, indented; or "" if there are none."""
-    lines = [_ESCAPES.sub("", line).rstrip() for line in text.splitlines()]
+    lines = [_ESCAPES.sub("", line).rstrip() for line in _FRAMES.sub("", text).splitlines()]
     last = [f"    {line[:_LINE_LENGTH]}" for line in lines if line][-_LINES:]
     return "\n".join([sentence, *last]) if last else ""
 

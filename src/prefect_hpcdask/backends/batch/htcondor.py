@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from prefect_hpcdask.private.jobqueue import JobTemplate
 
 _ATTRIBUTES = (
-    "ClusterId,ProcId,HPCDaskJob,JobStatus,RemoteHost,JobCurrentStartExecutingDate,NumJobStarts,"
-    "AllowedExecuteDuration,HoldReason,HoldReasonCode,LastHoldReason,LastHoldReasonCode,"
+    "ClusterId,ProcId,HPCDaskJob,JobStatus,RemoteHost,JobCurrentStartDate,NumJobStarts,"
+    "AllowedJobDuration,HoldReason,HoldReasonCode,LastHoldReason,LastHoldReasonCode,"
     "RemoveReason,ExitCode,ExitBySignal,ExitSignal,LastVacateTime,LastRejMatchReason"
 )
 _IDLE, _REMOVED, _COMPLETED, _HELD = 1, 3, 4, 5
@@ -95,7 +95,7 @@ def _status(ad: Mapping[str, Any]) -> JobStatus:
     if state == _COMPLETED:
         return _end(ad)
     # A removed job is listed until its processes are gone.
-    elapsed, limit = since(ad.get("JobCurrentStartExecutingDate")), ad.get("AllowedExecuteDuration")
+    elapsed, limit = since(ad.get("JobCurrentStartDate")), ad.get("AllowedJobDuration")
     if state == _REMOVED and not starts and elapsed is None:
         return Pending("being removed")
     left = max(0.0, limit - elapsed) if isinstance(limit, int) and elapsed is not None else None
@@ -138,7 +138,8 @@ class HTCondorDialect(Dialect):
         written["requestmemory"] = f"RequestMemory = {mebibytes(request.memory)}"
         if request.walltime:
             limit = math.ceil(request.walltime)
-            written["allowedexecuteduration"] = f"allowed_execute_duration = {limit}"
+            # allowed_execute_duration would fit better, but HTCondor 23.9 let jobs overrun it.
+            written["allowedjobduration"] = f"allowed_job_duration = {limit}"
         if request.gpus:
             written["requestgpus"] = f"request_gpus = {request.gpus}"
         written["periodicremove"] = f"periodic_remove = {_ORPHANED}"

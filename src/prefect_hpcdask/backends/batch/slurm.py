@@ -31,7 +31,7 @@ _HELD = ("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _HOPELESS = {
     "PartitionTimeLimit|MaxWallDurationPerJob": "Lower walltime, or choose another queue.",
     "PartitionConfig|PartitionNodeLimit|Max\\w+Per(Job|Node)|MaxMemPerLimit|QOSMin": (
-        "No job of this size is allowed there. Change cores, memory or gpus, or the queue."
+        "No such job is allowed there. Change walltime, cores, memory or gpus, or the queue."
     ),
     "BadConstraints|DependencyNeverSatisfied": "Check job_extra_directives.",
     "(Account|QOS)NotAllowed": "Use another account, QOS or queue.",

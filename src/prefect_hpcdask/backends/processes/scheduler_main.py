@@ -57,6 +57,8 @@ async def serve(parent: Parent) -> None:
 
 async def start(orders: Any) -> Any:
     dask.config.set(tuning.overrides(profiling=orders.profiling, scheduler=True))
+    if orders.options.get("dashboard") is False:  # Dask would still serve its logs and stacks
+        dask.config.set({"distributed.scheduler.http.routes": ["distributed.http.health"]})
     options = {**orders.options, "dashboard": False}
     scheduler = await (orders.scheduler_class or Scheduler)(**options)
     if orders.options.get("dashboard") is not False:
