@@ -118,6 +118,8 @@ def test_a_name_cannot_start_a_new_line(key, breaker):
         ({"arguments": {"adapt_kwargs": {"maximum_job": 2}}}, "Did you mean maximum_jobs?"),
         ({"arguments": {"adapt_kwargs": {"minimum_jobs": 3, "maximum": 2}}}, "more workers than"),
         ({"walltime": "5m", "arguments": {"workers": {"drain_margin": "5m"}}}, "Shorten"),
+        ({"env_extra": "module\xa0load conda"}, "no-break space"),
+        ({"launcher": "apptainer\xa0exec a.sif"}, "no-break space"),
         ({"config_name": "absent"}, "no jobqueue.absent"),
     ],
 )

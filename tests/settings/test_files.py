@@ -53,6 +53,8 @@ BAD = {
     "unquoted.toml": ("max_memory = 4GB\n", 'max_memory = "..."'),
     "wide.toml": ("workers = 1\n".encode("utf-16"), "Save it as UTF-8"),
     "future.toml": ("version = 2\nnew_key = 1\n", "Upgrade prefect-hpcdask"),
+    "pasted.yaml": ("workers:\xa02\ngate: 1\n", "Line 1 has a no-break space"),
+    "pasted.toml": ("gate = 1\nworkers =\xa02\n", "Line 2 has a no-break space"),
     "p.ini": ("workers = 1\n", "TOML or YAML"),
 }
 
@@ -63,6 +65,11 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(name):
     message = refusal(profile=write(name, text))
     assert name in message
     assert cause in message
+
+
+def test_a_bom_does_not_hide_the_first_line_of_a_dotenv_file():
+    write(".env", "\ufeffPREFECT_HPCDASK_WORKERS=7\r\n")
+    assert resolved().default_pool.plan.max_workers == 7
 
 
 def test_a_pipe_is_refused_without_reading_it():

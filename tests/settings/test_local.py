@@ -73,6 +73,12 @@ def test_a_class_without_a_back_end_gets_its_keywords_untouched():
     assert settings.adapt_kwargs == {"minimum": 2, "maximum": 5}
 
 
+def test_a_class_without_a_back_end_is_scaled_only_when_workers_is_given():
+    assert resolved(cluster_class=Hosted, workers=3).scale_to == 3
+    assert resolved(cluster_class=Hosted, cluster_kwargs={"n_workers": 3}).scale_to is None
+    assert resolved(cluster_class=Hosted).scale_to is None
+
+
 def test_a_bound_in_cores_is_not_taken_for_workers_of_unknown_size():
     settings = resolved(cluster_class=Hosted, adapt_kwargs={"minimum_cores": 64})
     assert settings.default_pool.plan.gate.workers == 0

@@ -109,6 +109,11 @@ def test_pods_have_pools_and_a_ladder():
     assert found["gpu"].plan.resources == {"GPU": 1}
 
 
+def test_a_pod_cannot_offer_gpus_that_it_does_not_request():
+    arguments = {"cluster_kwargs": POD, "pools": {"gpu": {"gpus": 1}}}
+    assert "nvidia.com/gpu" in refusal(cluster_class="kubernetes", **arguments)
+
+
 def test_without_the_extra_kubernetes_can_be_described_but_not_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "dask_kubernetes", None)
     arguments = {"cluster_class": "dask_kubernetes.operator.KubeCluster", "cluster_kwargs": POD}

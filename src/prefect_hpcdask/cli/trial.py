@@ -113,7 +113,7 @@ class Trial:
         return f"after {wording.duration(self._waited())}"
 
     def _shorten(self) -> None:
-        """Only the real request shows whether the queue allows it, but a short one starts sooner."""
+        """Only the real request shows whether the queue allows it. A short one starts sooner."""
         if self._pool == _SHORT_POOL or _SHORT_POOL not in self._backend.settings.pools:
             return
         self._backend.cancel([self._job])

@@ -6,13 +6,17 @@ import httpx
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic.json_schema import SkipJsonSchema
 
 from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings.cluster_classes import NAMES
 from prefect_hpcdask.settings.layers import FORMAT_VERSION
 from prefect_hpcdask.settings.profiles import BLOCK_SLUG
 from prefect_hpcdask.settings.setting import plain_key
 
+# A plain None would give each field a switch between its type and null.
+_Empty = SkipJsonSchema[None]
 # The form's fields that stand for a key inside one of a profile's tables.
 _PLACES = {
     **{
@@ -27,8 +31,7 @@ _PLACES = {
 
 
 class HPCDaskProfile(Block):
-    """Cluster settings for HPCDaskTaskRunner. Choose them with `profile="NAME"`, or with
-    PREFECT_HPCDASK_PROFILE in a deployment. A field left empty keeps its default.
+    """Cluster settings for HPCDaskTaskRunner, chosen by name as its `profile`.
 
     Example:
         ```python
@@ -46,47 +49,47 @@ class HPCDaskProfile(Block):
     cluster_class: str = Field(
         default="local",
         title="Cluster",
-        description="local, slurm, pbs, lsf, sge, htcondor, oar, moab, kubernetes, or the dotted "
-        "path of a cluster class.",
+        description="Where workers run. For a class of your own, leave this as local and give "
+        "cluster_class under More Settings.",
+        json_schema_extra={"enum": list(NAMES)},
     )
-    workers: int | None = Field(
-        default=None, ge=0, description="How many workers to keep. Workers, not jobs."
+    workers: NonNegativeInt | _Empty = Field(
+        default=None, description="How many workers to keep. Workers, not jobs."
     )
-    max_workers: int | None = Field(
-        default=None, ge=1, description="Let the fleet grow to this size while there is work."
+    max_workers: PositiveInt | _Empty = Field(
+        default=None, description="Let the fleet grow to this size while there is work."
     )
-    cores: int | None = Field(default=None, ge=1, description="The cores of one job.")
-    processes: int | None = Field(
-        default=None, ge=1, description="The workers in one job. They share its cores and memory."
+    cores: PositiveInt | _Empty = Field(default=None, description="The cores of one job.")
+    processes: PositiveInt | _Empty = Field(
+        default=None, description="The workers in one job. They share its cores and memory."
     )
-    memory: str | None = Field(default=None, description="The memory of one job, such as 16GB.")
-    walltime: str | None = Field(default=None, description="The length of one job, such as 2h.")
-    queue: str | None = Field(default=None, description="The queue or partition.")
-    account: str | None = Field(default=None, description="The account that pays for the jobs.")
-    job_script_prologue: list[str] = Field(
-        default_factory=list,
+    memory: str | _Empty = Field(default=None, description="The memory of one job, such as 16GB.")
+    walltime: str | _Empty = Field(default=None, description="The length of one job, such as 2h.")
+    queue: str | _Empty = Field(default=None, description="The queue or partition.")
+    account: str | _Empty = Field(default=None, description="The account that pays for the jobs.")
+    job_script_prologue: str | _Empty = Field(
+        default=None,
         title="Prologue",
         description="Shell lines that run before the workers start, such as `module load python`.",
     )
-    gate: int | None = Field(
+    gate: NonNegativeInt | _Empty = Field(
         default=None,
-        ge=0,
         description="How many workers must join before a map starts. Empty waits for the "
         "fleet's minimum, and 0 does not wait.",
     )
-    gate_timeout: str | None = Field(
+    gate_timeout: str | _Empty = Field(
         default=None, description="How long the gate waits. 10m if empty."
     )
-    on_gate_timeout: Literal["proceed", "fail"] | None = Field(
+    on_gate_timeout: Literal["proceed", "fail"] | _Empty = Field(
         default=None, description="What happens then. The run proceeds if empty."
     )
-    max_memory: str | None = Field(
+    max_memory: str | _Empty = Field(
         default=None,
         description="Retry an item that ran out of memory on larger workers, up to this size.",
     )
     cluster_kwargs: dict[str, Any] = Field(
         default_factory=dict,
-        title="More cluster settings",
+        title="More Cluster Settings",
         description='Any other cluster_kwargs, as JSON: `{"interface": "ib0"}`. Kubernetes\' '
         "image, namespace and resources go here.",
     )
@@ -145,7 +148,7 @@ def _as_profile(form: dict[str, Any]) -> dict[str, Any]:
                 put((plain_key(key), inner), item)
         else:
             put((plain_key(key),), value)
-    if "address" in profile and form.get("cluster_class") == "local":
+    if profile.keys() & {"address", "cluster_class"} and form.get("cluster_class") == "local":
         del form["cluster_class"]
     places = _PLACES | {
         "workers": ("workers", "min_workers"),

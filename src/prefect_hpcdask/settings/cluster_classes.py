@@ -51,7 +51,7 @@ def identify(setting: Setting) -> ClusterKind:
     value = setting.value
     if not isinstance(value, str):
         return _kind_of(value)
-    if "." not in value and ":" not in value:
+    if "." not in value.strip(".") and ":" not in value:
         if backend := backend_named(value):
             return ClusterKind(backend)
         guess = f" Did you mean {match}?" if (match := closest(value.lower(), NAMES, 0.6)) else ""

@@ -33,15 +33,7 @@ _ENDLESS_BRACKETS = re.compile(rf"(?:[\[{{][\w\s:,\"']{{0,20}}){{{2 * MAX_DEPTH}
 def read_file(path: Path, *, last_key_wins: bool = False) -> dict[str, Any]:
     if path.suffix.lower() not in SUFFIXES:
         raise SettingsError(f"{path} must be TOML or YAML, with a name that ends .toml or .yaml.")
-    if not path.is_file():
-        raise SettingsError(f"There is no settings file {path.absolute()}.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    text = read_text(path)
     if path.suffix.lower() == ".toml":
         return read_toml(text, str(path))
     data = read_yaml(text, str(path), last_key_wins=last_key_wins)
@@ -52,8 +44,21 @@ def read_file(path: Path, *, last_key_wins: bool = False) -> dict[str, Any]:
     return data
 
 
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise SettingsError(f"{path.absolute()} is not a regular file.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    _refuse_oversized(text, str(path))
+    return text
+
+
 def read_toml(text: str, source: str) -> dict[str, Any]:
-    _refuse_oversized(text, source)
     if _ENDLESS_KEY.search(text):
         raise _too_deep(source)
     try:
@@ -83,7 +88,7 @@ def read_yaml(text: str, source: str, *, last_key_wins: bool = False) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else _paste_hint(text)
         raise SettingsError(f"{source} is not valid YAML{place}: {problem}.{fix}") from None
     builder = _Builder(source, last_key_wins)
     documents = [data for node in nodes if (data := builder.build(node)) is not None]
@@ -161,8 +166,17 @@ def _too_deep(source: str) -> SettingsError:
     return SettingsError(f"{source} is nested too deeply: the limit is {MAX_DEPTH} levels.")
 
 
+def _paste_hint(text: str) -> str:
+    for number, line in enumerate(text.split("\n"), 1):
+        if "\xa0" in line.partition("#")[0]:
+            return f" Line {number} has a no-break space, as web pages do. Type a plain one."
+    return ""
+
+
 def _quote_line(error: Exception, text: str) -> str:
     """Name the key but not its value, which may be a secret."""
+    if hint := _paste_hint(text):
+        return f"{error}.{hint}"
     if match := re.search(r"at line (\d+)", str(error)):
         line = text.split("\n")[int(match[1]) - 1]
         if (key := re.match(r"\s*([\w.-]{1,80})\s*[=:]", line)) and "overwrite" not in str(error):

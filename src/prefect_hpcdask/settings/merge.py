@@ -42,6 +42,8 @@ def merge(sources: Sources, notes: list[str]) -> tuple[ClusterKind, Layer]:
         merged.run |= run
     if winner:
         merged.run[winner[0]] = winner[1]
+    elif cores := merged.pools[DEFAULT_POOL].cluster_kwargs.get("cores"):
+        notes.append(f"No cluster_class goes with {cores}, so the workers run on this machine.")
     return kind, merged
 
 

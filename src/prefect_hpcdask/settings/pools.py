@@ -57,6 +57,11 @@ class PoolBuilder:
         is_local = self.kind.backend == "local"
         shape = self._shape(self._keywords(name, pool))
         if "gpus" in pool.traits:
+            if self.kind.backend == "kubernetes" and shape.gpus != pool.traits["gpus"].value:
+                raise pool.traits["gpus"].error(
+                    "a pod gets its GPUs from its resources. Put nvidia.com/gpu in the limits of "
+                    "this pool's cluster_kwargs.resources instead."
+                )
             shape.gpus = pool.traits["gpus"].value
         if is_local and name != DEFAULT_POOL:
             shape.usual_count = 1

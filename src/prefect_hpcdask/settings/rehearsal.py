@@ -25,6 +25,7 @@ def rehearsed(settings: RunSettings, notes: list[str]) -> RunSettings:
         cluster=None,
         address=None,
         adapt_kwargs={},
+        scale_to=None,
         client_kwargs={
             key: value for key, value in settings.client_kwargs.items() if key != "security"
         },

@@ -53,8 +53,13 @@ def explain(arguments: RunnerArguments) -> Explained:
         pools = with_ladders(pools, kind.backend, merged.run["max_memory"], notes)
     adapt_kwargs = {} if builder.managed else values_of(merged.pools[DEFAULT_POOL].adapt_kwargs)
     plan = pools[DEFAULT_POOL].plan
-    if kind.backend == "other" and merged.pools[DEFAULT_POOL].workers.get("max_workers"):
-        adapt_kwargs |= _as_adapt_kwargs(plan)
+    scale_to = None
+    sized = merged.pools[DEFAULT_POOL].workers.keys() & {"min_workers", "max_workers"}
+    if kind.backend == "other" and sized:
+        if plan.min_workers == plan.max_workers:
+            scale_to, adapt_kwargs = plan.max_workers, {}
+        else:
+            adapt_kwargs |= {"minimum": plan.min_workers, "maximum": plan.max_workers}
     settings = RunSettings(
         backend=kind.backend,
         pools=pools,
@@ -64,6 +69,7 @@ def explain(arguments: RunnerArguments) -> Explained:
         cluster=run.get("cluster"),
         address=run.get("address"),
         adapt_kwargs=adapt_kwargs,
+        scale_to=scale_to,
         client_kwargs=values_of(merged.client_kwargs),
         performance_report_path=run.get("performance_report_path"),
     )
@@ -77,12 +83,6 @@ def explain(arguments: RunnerArguments) -> Explained:
         {key: setting.source.name for key, setting in chosen.items()},
         builder.origins,
     )
-
-
-def _as_adapt_kwargs(plan: PoolPlan) -> dict[str, int]:
-    if plan.min_workers == plan.max_workers:
-        return {}
-    return {"minimum": plan.min_workers, "maximum": plan.max_workers}
 
 
 def read_gate(value: Any, pool: PoolPlan) -> GatePlan:

@@ -1,5 +1,6 @@
 """Finds every source of settings, in order of precedence."""
 
+import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,7 +36,8 @@ def gather(arguments: RunnerArguments, notes: list[str]) -> Sources:
     above = [read_layer(arguments.given(), ARGUMENTS)]
     above.append(_variables(os.environ, Source("the environment", _ENVIRONMENT_RANK), notes))
     if Path(".env").is_file():
-        above.append(_variables(dotenv_values(".env"), Source(".env", _DOTENV_RANK), notes))
+        variables = dotenv_values(stream=io.StringIO(files.read_text(Path(".env"))))
+        above.append(_variables(variables, Source(".env", _DOTENV_RANK), notes))
     below = [_project_file(*place) for place in _PROJECT_FILES if Path(place[0]).is_file()]
     sources = Sources(above + below)
     named = next((layer.run["profile"] for layer in sources.layers if "profile" in layer.run), None)

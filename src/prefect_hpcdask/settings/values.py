@@ -100,10 +100,17 @@ def lines(value: Any) -> list[str]:
         raise BadValue("each line must be text. Quote a line that holds a colon.")
     if any("\0" in item for item in items):
         raise BadValue("it holds a NUL character. Retype it.")
+    _refuse_pasted_spaces(*items)
     return [re.sub(r"\r\n?", "\n", item).rstrip("\n") for item in items if item.strip()]
 
 
+def _refuse_pasted_spaces(*texts: str) -> None:
+    if any(re.search(r"[\xa0\u202f]", text) for text in texts):
+        raise BadValue("it has a no-break space, as web pages do. Type a plain one.")
+
+
 def split_words(text: str) -> list[str]:
+    _refuse_pasted_spaces(text)
     try:
         return shlex.split(text)
     except ValueError as error:
