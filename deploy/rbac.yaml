@@ -31,6 +31,10 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [list]
+  # Optional: to say why a pod stays in ContainerCreating.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
   # Only for a flow outside the cluster.
   - apiGroups: [""]
     resources: [pods/portforward]

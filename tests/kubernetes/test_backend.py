@@ -167,6 +167,10 @@ def test_a_pod_that_cannot_run_says_why(namespace):
     pools = {
         "no-image": pool(image="testbed/absent:1", image_pull_policy="Never"),
         "no-node": pool(node_selector={"accelerator": "absent"}),
+        "no-volume": pool(
+            volumes=[{"name": "data", "configMap": {"name": "absent"}}],
+            volume_mounts=[{"name": "data", "mountPath": "/data"}],
+        ),
         "no-account": pool(service_account="absent"),
         "huge": pool(resources={"requests": {"cpu": 2}}),
         "large": pool(resources={"requests": {"cpu": 1}}),
@@ -174,7 +178,8 @@ def test_a_pod_that_cannot_run_says_why(namespace):
     namespace.set_quota("requests.cpu=1")
     backend = namespace.backend({"pools": pools})
     backend.start(print)
-    no_image, no_node = submit(backend, "no-image", "no-node")
+    no_image, no_node, no_volume = submit(backend, "no-image", "no-node", "no-volume")
+    eventually(lambda: 'configmap "absent" not found' in backend.query()[no_volume].reason)
     eventually(lambda: backend.query()[no_image].hopeless)
     assert "ErrImageNeverPull" in backend.query()[no_image].reason
     eventually(lambda: "Unschedulable" in backend.query()[no_node].reason)
@@ -232,9 +237,12 @@ def test_closing_interrupts_a_start(namespace):
     assert namespace.contents() == []
 
 
-def test_without_the_operator_teardown_works_and_a_start_says_so(namespace):
-    backend = namespace.backend()
-    backend.start(print)
+def test_without_the_operator_teardown_works_and_a_start_says_so(namespace, tmp_path, monkeypatch):
+    namespace.kubectl("apply", "-f", ROOT / "deploy/rbac.yaml")
+    with monkeypatch.context() as patch:
+        patch.setenv("KUBECONFIG", namespace.kubeconfig_of("prefect-hpcdask", tmp_path / "config"))
+        backend = namespace.backend()
+        backend.start(print)
     submit(backend, "default")
     assert namespace.get("daskclusters")[0]["metadata"]["finalizers"]
     with operator_stopped():

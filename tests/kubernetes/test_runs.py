@@ -161,19 +161,27 @@ def test_past_its_rebuilds_a_run_fails_with_the_cause(api, namespace, monkeypatc
 
 
 @on_kubernetes
-def test_a_pool_with_a_bad_image_fails_with_the_fix(api, namespace):
-    absent = {"image": "testbed/absent:1", "image_pull_policy": "Never"}
-
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (
+            {"image": "testbed/absent:1", "image_pull_policy": "Never"},
+            "NeverPull.*image_pull_policy",
+        ),
+        ({"worker_command": "dask worker --no-such-option"}, "status 2.*No such option"),
+    ],
+)
+def test_workers_that_cannot_start_fail_the_run_with_the_reason(api, namespace, fault, words):
     @task
     def never():
         pass
 
-    @flow(task_runner=runner(namespace, pools={"odd": {"cluster_kwargs": absent}}))
+    @flow(task_runner=runner(namespace, pools={"odd": {"cluster_kwargs": fault}}))
     def doomed():
         with options(pool="odd"):
             never.submit().result()
 
-    with pytest.raises(WorkersFailedToStart, match=r"(?s)ErrImageNeverPull.*image_pull_policy"):
+    with pytest.raises(WorkersFailedToStart, match=f"(?s){words}"):
         doomed()
     assert namespace.contents() == []
 

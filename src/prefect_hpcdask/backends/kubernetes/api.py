@@ -36,6 +36,7 @@ DEPLOYMENTS = Kind("deployments", "apps")
 PODS = Kind("pods")
 SERVICES = Kind("services")
 SECRETS = Kind("secrets")
+EVENTS = Kind("events")
 
 
 class NotSetUp(ClusterError):
@@ -114,6 +115,10 @@ class Api:
         params = {"container": container, "tailLines": 15, "previous": previous}
         text = self._send("GET", f"{PODS.path(self.namespace)}/{pod}/log", params=params).text
         return "\n".join(f"    {line[:300]}" for line in text.splitlines() if line.strip())
+
+    def pod_warnings(self) -> list[Object]:
+        params = {"fieldSelector": "type=Warning,involvedObject.kind=Pod"}
+        return list(self._json("GET", EVENTS.path(self.namespace), params=params)["items"])
 
     def allows(self, verb: str, kind: Kind) -> bool:
         resource, _, subresource = kind.plural.partition("/")

@@ -9,9 +9,10 @@ from prefect_hpcdask.backends.base import QueueError, SubmitError
 from prefect_hpcdask.backends.kubernetes import names, pod_status
 from prefect_hpcdask.backends.kubernetes.api import PODS, Api, ApiError, Object
 from prefect_hpcdask.backends.kubernetes.manifests import Manifests, owned_by
+from prefect_hpcdask.backends.kubernetes.pod_warnings import PodWarnings
 from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
 from prefect_hpcdask.backends.kubernetes.teardown import POD_GRACE
-from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus
+from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus, Pending
 
 _KEEP_ENDED = 120.0  # a pod's log goes with it
 _JOBS_PER_REQUEST = 50
@@ -20,6 +21,7 @@ _JOBS_PER_REQUEST = 50
 class Jobs:
     def __init__(self, api: Api, manifests: Manifests, groups: Mapping[str, Object]) -> None:
         self._api = api
+        self._warnings = PodWarnings(api)
         self._manifests = manifests
         self._groups = groups
         self._selector = f"{names.CLUSTER_LABEL}={manifests.name}"
@@ -61,7 +63,10 @@ class Jobs:
             due = [job for job, when in self._to_delete.items() if when <= now]
         with suppress(QueueError):  # the next query tries again
             self.cancel(due)
-        return statuses
+        return {
+            job: self._warnings.explain(job, status) if isinstance(status, Pending) else status
+            for job, status in statuses.items()
+        }
 
     def cancel(self, jobs: Collection[str]) -> None:
         listed = sorted(jobs)

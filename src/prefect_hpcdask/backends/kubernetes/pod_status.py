@@ -99,7 +99,7 @@ def _ending(pod: Object) -> Ended | None:
         source = status if status.get("reason") else disruption
         # The kubelet's other reasons, such as OutOfcpu or a node's shutdown, are evictions too.
         cause, verb = _DISRUPTIONS.get(source.get("reason", ""), (Cause.EVICTION, "was evicted"))
-        return Ended(cause, f"{name} {verb} ({_quote(source)})")
+        return Ended(cause, f"{name} {verb} ({quote(source)})")
     if deleted:
         return Ended(Cause.CANCELLED, f"{name} was deleted")
     if exited:
@@ -114,7 +114,7 @@ def _ending(pod: Object) -> Ended | None:
 def _exit(exited: Object) -> str:
     code = exited["exitCode"]
     if exited.get("message"):
-        return f"exited with status {code} ({_quote(exited)})"
+        return f"exited with status {code} ({quote(exited)})"
     with suppress(ValueError):
         return f"exited with status {code} ({signal.Signals(code - 128).name})"
     return f"exited with status {code}"
@@ -124,16 +124,16 @@ def _waiting(pod: Object) -> Pending:
     placement = condition(pod, "PodScheduled")
     if placement.get("status") == "False":
         # Never hopeless: an autoscaler may add a node that fits.
-        return Pending(re.split(r"\.? (?:preemption:|no new claims)", _quote(placement))[0])
+        return Pending(re.split(r"\.? (?:preemption:|no new claims)", quote(placement))[0])
     status = pod.get("status", {})
     containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
     waits = [each["state"]["waiting"] for each in containers if "waiting" in each["state"]]
     for wait in waits:
         if wait.get("reason") in _FIXES and not _PASSING.search(wait.get("message", "")):
-            return Pending(_quote(wait), hopeless=_FIXES[wait["reason"]])
-    return Pending(_quote(waits[0]) if waits else "Pending")
+            return Pending(quote(wait), hopeless=_FIXES[wait["reason"]])
+    return Pending(quote(waits[0]) if waits else "Pending")
 
 
-def _quote(source: Object) -> str:
+def quote(source: Object) -> str:
     parts = (source.get("reason"), " ".join(source.get("message", "").split()))
     return ": ".join(filter(None, parts)).rstrip(".")

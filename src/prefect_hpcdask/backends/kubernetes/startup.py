@@ -24,6 +24,7 @@ from prefect_hpcdask.backends.kubernetes.api import (
     Object,
 )
 from prefect_hpcdask.backends.kubernetes.link import Link
+from prefect_hpcdask.backends.kubernetes.pod_warnings import PodWarnings
 from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
 from prefect_hpcdask.backends.kubernetes.watchdog import versions
 from prefect_hpcdask.core.jobs import Cause, Ended, Pending
@@ -47,6 +48,7 @@ class Startup:
         self, api: Api, cluster: str, kwargs: Mapping[str, Any], watch: PodWatch, link: Link
     ) -> None:
         self._api = api
+        self._warnings = PodWarnings(api)
         self._cluster = cluster
         self._kwargs = kwargs
         self._watch = watch
@@ -88,7 +90,7 @@ class Startup:
         for name, pod in self._watch.pods().items():
             status = pod_status.read_status(pod)
             if isinstance(status, Pending):
-                return _pending(status)
+                return _pending(self._warnings.explain(name, status))
             if isinstance(status, Ended):
                 if status.cause in (Cause.CRASH, Cause.MEMORY, Cause.UNKNOWN):
                     return self._crashed(pod, status)
@@ -208,7 +210,7 @@ def _pending(status: Pending) -> _Wait:
     if status.reason.startswith("Unschedulable"):
         fix = "Check scheduler_resources, node_selector and tolerations against the nodes"
     else:
-        fix = "See the pod's events with `kubectl describe`"
+        fix = "Check the image and any volumes"
     return _Wait(status.reason, f"{fix}, or raise resource_timeout.")
 
 

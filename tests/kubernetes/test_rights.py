@@ -1,0 +1,17 @@
+from ruamel.yaml import YAML
+
+from prefect_hpcdask.backends.kubernetes import rights
+from prefect_hpcdask.backends.kubernetes.api import EVENTS
+from tests.kubernetes.testbed import ROOT
+
+
+def test_the_shipped_role_grants_what_a_run_asks_for_and_no_more():
+    _, role, _ = YAML(typ="safe").load_all(ROOT / "deploy/rbac.yaml")
+    granted = {
+        (group, resource): tuple(rule["verbs"])
+        for rule in role["rules"]
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+    }
+    used = {**rights.ALWAYS, **rights.TO_FORWARD_PORTS, EVENTS: ("list",)}
+    assert granted == {(kind.group, kind.plural): verbs for kind, verbs in used.items()}
