@@ -1,6 +1,7 @@
 """One trial, in this process. Writes figures.json to the working directory."""
 
 import json
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,4 +28,5 @@ def main(trial: Trial, server_pid: int) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped
     main(Trial(**json.loads(sys.argv[1])), int(sys.argv[2]))

@@ -115,7 +115,8 @@ def test_on_slurm_behind_a_gate_of_four(api, site, use_profile, tmp_path, tiles,
 @pytest.mark.parametrize(("tiles", "huge"), [(100, 1), (20_000, 3)], ids=["trial", "20000"])
 def test_on_an_adaptive_htcondor_fleet_with_bad_images(api, site, use_profile, tiles, huge):
     use_profile(
-        **site.runner_settings(memory="700MB"), adapt_kwargs={"minimum_jobs": 1, "maximum_jobs": 4}
+        **site.runner_settings(memory="700MB", disk="100MB"),
+        adapt_kwargs={"minimum_jobs": 1, "maximum_jobs": 4},
     )
     folder = tiles_in(site.root, tiles)
     bad = add_bad_images(folder, huge)
