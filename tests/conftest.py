@@ -51,6 +51,12 @@ def _api_url(tmp_path_factory):
         return
     with PrefectServer(tmp_path_factory.mktemp("server")) as server:
         yield server.api_url
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        # Or they would retry a stopped server for a minute, as the process exits.
+        for sender in (EventsWorker, APILogWorker):
+            sender.drain_all(timeout=10)
 
 
 @pytest.fixture

@@ -3,8 +3,15 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from distributed import Nanny, secede
+from distributed import Client, Nanny, secede
 from distributed.threadpoolexecutor import thread_state
+
+
+class OneSchedulerClient(Client):
+    """Closes when its scheduler goes. Dask's would reconnect to an empty one, and log noisily."""
+
+    async def _reconnect(self) -> None:
+        await self._close()
 
 
 def secede_once() -> None:

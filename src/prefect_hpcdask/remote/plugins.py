@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distributed import Nanny, NannyPlugin, Worker, WorkerPlugin, get_worker
+from distributed.core import Status
 
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.private.dask import on_worker_exit
@@ -53,6 +54,8 @@ class ExitWatcher(NannyPlugin):
         self._undo()
 
     def _tell(self, nanny: Nanny, code: int) -> None:
+        if nanny.status != Status.running:
+            return
         before, self._memory_kills = self._memory_kills, _memory_kills()
         cause, evidence = Cause.CRASH, f"its process exited with status {code}"
         if code == -signal.SIGKILL and self._memory_kills > before:

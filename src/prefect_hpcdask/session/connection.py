@@ -12,6 +12,7 @@ from distributed.protocol import to_serialize
 from prefect_hpcdask.backends.base import Endpoint
 from prefect_hpcdask.calls.cells import Blob
 from prefect_hpcdask.errors import ClusterError
+from prefect_hpcdask.private.dask import OneSchedulerClient
 from prefect_hpcdask.remote.hub import Hub
 from prefect_hpcdask.remote.link import Link, Questions
 from prefect_hpcdask.remote.messages import BatchSpec, Hello
@@ -38,7 +39,7 @@ class Connection:
     ) -> "Connection":
         kwargs = {"security": endpoint.security, **client_kwargs, "set_as_default": False}
         try:
-            client = await Client(endpoint.address, asynchronous=True, **kwargs)
+            client = await OneSchedulerClient(endpoint.address, asynchronous=True, **kwargs)
         except (OSError, TypeError, ValueError) as error:
             raise ClusterError(
                 f"Cannot connect to the Dask scheduler at {endpoint.address}: {error}. Check that "

@@ -33,7 +33,7 @@ CHUNK = 200  # the most runs that the API lists at once
 POLL_SECONDS = 2.0
 MISSING_AFTER_SECONDS = 10.0
 MOST_REPAIRS = 4
-AWAY_PATIENCE_SECONDS = 90.0
+PATIENCE_SECONDS = 90.0  # at the end of a run, with a server that records nothing
 # A run is Pending only when it ended NotReady, since we report no Pending state before Running.
 ENDED = ["COMPLETED", "FAILED", "CRASHED", "CANCELLED", "PENDING"]
 
@@ -81,9 +81,15 @@ class Recorder:
 
     def close(self) -> None:
         """Returns when the server has every run, or has stopped taking them."""
-        self._closing = True
+        self._closing, self._progress_at = True, time.monotonic()
         self._wake.set()
-        self._thread.join()
+        self._thread.join(MISSING_AFTER_SECONDS)
+        if self._thread.is_alive():
+            runs = wording.count(self.backlog, "task run")
+            self._say("info", f"Waiting for the Prefect server to record the last {runs}.")
+        while self._thread.is_alive() and time.monotonic() - self._progress_at < PATIENCE_SECONDS:
+            self._thread.join(1)
+        self.abandon()
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -94,7 +100,6 @@ class Recorder:
 
     def _run(self) -> None:
         self._client = get_client(sync_client=True)
-        answered_at = time.monotonic()
         while not self._abandoned and (self._chunks or self._new or not self._closing):
             hurried = self._closing or self.backlog >= BACKLOG_LIMIT
             self._wake.wait(0.3 if hurried else POLL_SECONDS)
@@ -102,17 +107,13 @@ class Recorder:
             try:
                 self._count_recorded()
                 self._take_new()
-                answered_at = time.monotonic()
             except Exception as error:
                 logger.debug("Could not check the task runs", exc_info=True)
-                self._progress_at = time.monotonic()
                 self._say_once(
                     "away",
                     f"The Prefect server does not answer ({error!r}). No result is lost; task "
                     "runs are reported again when it is back, and work may wait for that.",
                 )
-                if self._closing and time.monotonic() - answered_at > AWAY_PATIENCE_SECONDS:
-                    return
                 time.sleep(1)
             self._on_backlog(backlog := self.backlog)
             if backlog >= BACKLOG_LIMIT:

@@ -1,0 +1,346 @@
+"""What a flow written for prefect-dask relies on."""
+
+import asyncio
+import dataclasses
+import pickle
+import threading
+import time
+
+import dask
+import distributed
+import pytest
+from prefect import allow_failure, flow, get_run_logger, runtime, tags, task, unmapped
+from prefect.assets import materialize
+from prefect.cache_policies import INPUTS, TASK_SOURCE
+from prefect.exceptions import MappingLengthMismatch, MappingMissingIterable, UnfinishedRun
+from prefect.futures import as_completed, wait
+from prefect.states import Failed
+from prefect.utilities.annotations import quote
+
+from prefect_hpcdask import Batching, HPCDaskTaskRunner, get_async_dask_client, get_dask_client
+from tests.support.waiting import eventually
+
+BOTH_WAYS = pytest.mark.parametrize("track", ["items", "batches"])
+
+
+@task
+def add(x, y=1):
+    return x + y
+
+
+@task
+def same(value):
+    return value
+
+
+@task
+def invert(x):
+    return 1 / x
+
+
+@task
+def nap(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+@dataclasses.dataclass
+class Box:
+    content: object
+
+
+@BOTH_WAYS
+def test_arguments_reach_the_task_as_prefect_gives_them(run, track):
+    @task
+    def variadic(a, /, b, *, c=3, **rest):
+        return a, b, c, rest
+
+    @task
+    def starred(*parts):
+        return parts
+
+    def body():
+        one, many = add.submit(0), add.map([1, 2])
+        return [
+            add.map([1, 2], unmapped(one)).result(),
+            add.map(many, y=many).result(),
+            add.map([many[1], 7], 10).result(),
+            add.map(same.submit([5, 6])).result(),
+            add.map((n for n in (1, 2)), y=2).result(),
+            add.map([[1], [2]], unmapped([0])).result(),
+            same.submit({"a": [one, (many[0], Box(one))], "b": many, "c": {one}}).result(),
+            same.map([(1, "a"), (2, "b")]).result(),
+            same.map(quote([[1], [2]])).result(),
+            variadic.map([1, 2], b=["x", "y"], extra=unmapped([0])).result(),
+            starred.submit(1, one).result(),
+            same.map([]).result(),
+            same.submit(None).result(),
+        ]
+
+    assert run(body, batching=Batching(track=track)).result() == [
+        [2, 3],
+        [4, 6],
+        [13, 17],
+        [6, 7],
+        [3, 4],
+        [[1, 0], [2, 0]],
+        {"a": [1, (2, Box(1))], "b": [2, 3], "c": {1}},
+        [(1, "a"), (2, "b")],
+        [[1], [2]],
+        [(1, "x", 3, {"extra": [0]}), (2, "y", 3, {"extra": [0]})],
+        (1, 1),
+        [],
+        None,
+    ]
+
+
+@BOTH_WAYS
+def test_a_failure_reaches_only_the_items_that_depend_on_it(run, track):
+    def body():
+        first = invert.map([1, 0, 2])
+        second, tolerant = add.map(first), same.map(allow_failure(first))
+        after = add.submit(1, wait_for=first)
+        despite = add.submit(1, wait_for=[allow_failure(first[1])])
+        wait([*second, *tolerant, after, despite])
+        with pytest.raises(ZeroDivisionError) as raised:
+            first.result()
+        with pytest.raises(UnfinishedRun):
+            second[1].result()
+        assert raised.traceback[-1].name == "invert"
+        assert [future.state.name for future in second] == ["Completed", "NotReady", "Completed"]
+        assert (after.state.name, despite.result()) == ("NotReady", 2)
+        assert [type(value) for value in tolerant.result()] == [float, ZeroDivisionError, float]
+        return first.result(raise_on_failure=False)[::2], second[2].result()
+
+    done = run(body, batching=Batching(track=track))
+    assert done.result() == ([1.0, 0.5], 1.5)
+    assert done.summary["items"]["not_ready"] == 2
+    assert done.states()["invert-1"] == "Failed"
+
+
+@BOTH_WAYS
+def test_each_item_has_its_own_retries_timeout_and_logs(run, track, tmp_path):
+    @task(retries=2, retry_delay_seconds=[0.01], log_prints=True)
+    def flaky(name, failures):
+        with (tmp_path / name).open("a") as attempts:
+            attempts.write("x")
+        get_run_logger().info(f"logged by {name}")
+        print(f"printed by {name}")
+        if len((tmp_path / name).read_text()) <= failures:
+            raise OSError(name)
+        return name
+
+    @task(timeout_seconds=2)
+    def spin(forever):
+        while forever:
+            time.sleep(0.01)
+        return "in time"
+
+    @task
+    def gives_up():
+        return Failed(message="on purpose")
+
+    def body():
+        futures = [*flaky.map("a b c".split(), [0, 2, 9]), *spin.map([True, False])]
+        futures.append(gives_up.submit())
+        wait(futures)
+        return [future.state.name for future in futures]
+
+    done = run(body, batching=Batching(size=3, track=track))
+    assert done.result() == ["Completed", "Completed", "Failed", "TimedOut", "Completed", "Failed"]
+    assert [len((tmp_path / name).read_text()) for name in "abc"] == [1, 3, 3]
+    for text in ("logged by a", "printed by a"):
+        [log] = eventually(lambda text=text: done.logged(text))
+        name = done.api.read_task_run(log.task_run_id).name
+        assert name == ("flaky-0" if track == "items" else "flaky-batch-0-2")
+
+
+@BOTH_WAYS
+def test_async_tasks_run_in_async_flows(runner, track):
+    @task(timeout_seconds=3)
+    async def later(seconds):
+        await asyncio.sleep(seconds)
+        return seconds
+
+    @task
+    async def with_client():
+        async with get_async_dask_client() as client:
+            return await client.submit(abs, -4)
+
+    @flow(task_runner=runner(batching=Batching(track=track)))
+    async def body():
+        futures = later.map([0, 0.01, 100])
+        futures.wait()
+        async with get_async_dask_client() as client:
+            assert await client.submit(abs, -3) == 3
+        assert (add.submit(1).result(), with_client.submit().result()) == (2, 4)
+        return [futures[0].result(), futures[1].result(), futures[2].state.name]
+
+    assert asyncio.run(body()) == [0, 0.01, "TimedOut"]
+
+
+def test_futures_can_be_waited_for_in_every_way(run, tmp_path):
+    @task
+    def until_released():
+        eventually((tmp_path / "go").exists)
+
+    def body():
+        slow, quick = until_released.submit(), nap.submit(0)
+        called = threading.Event()
+        slow.add_done_callback(lambda future: future.state.is_completed() and called.set())
+        assert next(as_completed([slow, quick])) is quick
+        assert wait([slow, quick], timeout=0.1) == ({quick}, {slow})
+        with pytest.raises(TimeoutError):
+            slow.result(timeout=0.1)
+        eventually(lambda: slow.state.is_running())
+        (tmp_path / "go").touch()
+        assert called.wait(60)
+        futures = add.map(range(3))
+        futures.reverse()
+        assert nap.submit(0, return_state=True).is_completed()
+        return futures.result()
+
+    assert run(body).result() == [3, 2, 1]
+
+
+def test_the_graph_has_an_edge_for_each_dependency(run):
+    def body():
+        inline = same([1000, 2000])
+        first = add.map(inline)
+        second = add.map(first, unmapped(first[0]))
+        same.submit([second[1]], wait_for=[second[0]]).wait()
+        return [f.task_run_id for f in first], [f.task_run_id for f in second]
+
+    done = run(body)
+    first, second = done.result()
+
+    def inputs(run_id):
+        found = done.api.read_task_run(run_id).task_inputs
+        return {name: {edge.id for edge in edges} for name, edges in found.items()}
+
+    [inline] = [r.id for name, r in done.task_runs().items() if name[:5] == "same-" != name[:-1]]
+    assert inputs(first[1])["x"] == {inline}
+    assert inputs(second[1]) == {"x": {first[1]}, "y": {first[0]}}
+    assert inputs(done.task_runs()["same-0"].id) == {"value": {second[1]}, "wait_for": {second[0]}}
+
+
+def test_hooks_tags_names_and_the_runtime_work(run, tmp_path):
+    def leave_mark(task, task_run, state):
+        (tmp_path / f"{task_run.name} {state.name}").touch()
+
+    @task(tags=["own"], task_run_name="n{x}", on_completion=[leave_mark], on_failure=[leave_mark])
+    def look(x):
+        return 1 / x, runtime.flow_run.parameters, runtime.task_run.parameters
+
+    def body(given):
+        with tags("outer"):
+            return look.map([1, 0]).result(raise_on_failure=False)[0]
+
+    done = run(body, "text")
+    assert done.result() == (1.0, {"given": "text"}, {"x": 1})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["n0 Failed", "n1 Completed"]
+    assert sorted(done.task_runs()["n1"].tags) == ["outer", "own"]
+
+
+def test_a_rerun_computes_only_what_was_not_persisted(run, tmp_path):
+    calls = tmp_path / "calls"
+
+    @task(persist_result=True, cache_policy=INPUTS + TASK_SOURCE)
+    def remembered(folder, x):
+        with open(f"{folder}/calls", "a") as log:
+            log.write(f"{x} ")
+        return [x]
+
+    def body(count):
+        futures = remembered.map(str(tmp_path), range(count))
+        assert futures.result() == [[x] for x in range(count)]
+        return [future.state.name for future in futures]
+
+    assert run(body, 2).result() == ["Completed"] * 2
+    assert run(body, 3).result() == ["Cached", "Cached", "Completed"]
+    assert sorted(calls.read_text().split()) == ["0", "1", "2"]
+
+
+def test_assets_are_linked_through_plain_tasks(run, api, tmp_path):
+    source, target = f"file://{tmp_path}/source", f"file://{tmp_path}/target"
+
+    def body():
+        made = materialize(source)(lambda: 1).submit()
+        return materialize(target)(lambda x: x).map(add.map([made])).result()
+
+    assert run(body).result() == [2]
+    query = {"filter": {"resource": {"id": [target]}}}
+    found = eventually(lambda: api.request("POST", "/events/filter", json=query).json()["events"])
+    assert found[0]["event"] == "prefect.asset.materialization.succeeded"
+    assert source in [related["prefect.resource.id"] for related in found[0]["related"]]
+
+
+def test_subflows_and_flow_retries_each_get_a_runner(run, runner):
+    attempts = []
+
+    @flow(task_runner=runner())
+    def child(x):
+        return add.map([x]).result()
+
+    @task
+    def calls_a_flow(x):
+        return flow(lambda: add.submit(x).result(), task_runner=HPCDaskTaskRunner())()
+
+    def body():
+        attempts.append(add.submit(1).result())
+        assert len(attempts) == 2
+        return child(add.submit(5)), calls_a_flow.submit(8).result()
+
+    assert run(body, flow_options={"retries": 1}).result() == ([7], 9)
+
+
+def test_returned_futures_are_readable_after_teardown(run):
+    escaped = []
+
+    def body():
+        escaped.append(same.submit(bytes(1_000_000)))
+        return add.map([1, 2]), same.submit(bytes(2_000_000))
+
+    small, large = run(body).result()
+    assert [state.result() for state in small] == [2, 3]
+    assert large.result() == bytes(2_000_000)
+    assert escaped[0].result() == bytes(1_000_000)
+    assert pickle.loads(pickle.dumps(escaped[0])).result() == bytes(1_000_000)
+
+
+def test_a_failed_future_that_is_returned_fails_the_flow(run):
+    assert run(lambda: invert.map([1, 0])).state.is_failed()
+
+
+def test_annotations_choose_the_worker(run, dask_client):
+    chosen = max(dask_client.nthreads())
+
+    @task
+    def where(_):
+        return distributed.get_worker().address
+
+    def body():
+        with dask.annotate(workers=[chosen], resources={"disk": 1}, priority=5):
+            return where.map(range(6)).result()
+
+    assert run(body).result() == [chosen] * 6
+
+
+def test_a_flow_computes_and_scatters_with_its_own_client(run):
+    def body():
+        with get_dask_client() as client:
+            total = dask.delayed(sum)([1, 2]).compute()
+            return total, add.submit(client.scatter([[1]])[0], [2]).result()
+
+    assert run(body).result() == (3, [1, 2])
+
+
+def test_maps_that_cannot_be_lined_up_are_refused(run):
+    def body():
+        with pytest.raises(MappingLengthMismatch, match="'x': 1, 'y': 2"):
+            add.map([1], [1, 2])
+        with pytest.raises(MappingMissingIterable):
+            add.map(1)
+        return "refused"
+
+    assert run(body).result() == "refused"

@@ -1,0 +1,148 @@
+"""Items that kill workers, and values that cannot travel."""
+
+import os
+import sys
+import threading
+import types
+
+import distributed
+import pytest
+from prefect import task
+from prefect.context import FlowRunContext
+
+from prefect_hpcdask import Batching, ClusterError, HPCDaskTaskRunner, ItemCrashed, TransferError
+from tests.runs.conftest import local_cluster
+from tests.support.waiting import eventually
+
+
+@task
+def same(value):
+    return value
+
+
+def test_an_item_that_keeps_killing_workers_ends_crashed_and_no_other(run):
+    @task
+    def poisoned(x):
+        return os._exit(3) if x == 5 else x
+
+    def body():
+        return poisoned.map(range(12)).result(raise_on_failure=False)
+
+    done = run(body, max_crashes=2, batching=4)
+    results = done.result()
+    error = results.pop(5)
+    assert results == [x for x in range(12) if x != 5]
+    assert isinstance(error, ItemCrashed)
+    assert "poisoned[5] killed its worker 2 times" in str(error)
+    assert "status 3" in str(error)
+    expected = {f"poisoned-{x}": "Crashed" if x == 5 else "Completed" for x in range(12)}
+    assert done.states() == expected
+
+
+def test_the_culprit_is_found_among_many_quick_items(run):
+    @task
+    def poisoned(x):
+        return os._exit(1) if x == 31_337 else x
+
+    def body():
+        results = poisoned.map(range(50_000)).result(raise_on_failure=False)
+        return [x for x, result in enumerate(results) if result != x]
+
+    done = run(body, max_crashes=1)
+    assert done.result() == [31_337]
+    states = done.states()
+    assert states["poisoned-31337"] == "Crashed"
+    assert "Running" not in states.values()
+
+
+def test_a_large_result_that_is_lost_is_computed_again(run, tmp_path):
+    @task
+    def large(x):
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write(f"{x} ")
+        return bytes([x]) * 1_000_000
+
+    @task
+    def doubled(data):
+        return data * 2
+
+    def body():
+        futures = doubled.map(large.map([1, 2]))
+        futures.wait()
+        client = FlowRunContext.get().task_runner.client
+        client.restart_workers(list(client.nthreads()), timeout=120)
+        return task(lambda data: len(data)).submit(futures[0]).result(), futures[1].result()
+
+    done = run(body)
+    assert done.result() == (2_000_000, bytes([2]) * 2_000_000)
+    assert sorted((tmp_path / "calls").read_text().split()) == ["1", "1", "2", "2"]
+    assert done.summary["reruns"] == 4
+
+
+class Locked(Exception):
+    def __init__(self, message):
+        super().__init__(message)
+        self.lock = threading.Lock()
+
+
+@pytest.mark.parametrize("track", ["items", "batches"])
+def test_what_cannot_be_pickled_fails_its_own_item_and_names_the_cause(run, track):
+    @task
+    def awkward(kind):
+        if kind == "exception":
+            raise Locked("its own words")
+        if kind == "exit":
+            sys.exit(4)
+        return threading.Lock() if kind == "result" else kind
+
+    def body():
+        lock = threading.Lock()
+        with pytest.raises(TransferError, match=r"argument 'value\[1\]' of same .*lock"):
+            same.map([[], lock])
+        with pytest.raises(TransferError, match=r"task .* cannot be pickled.*lock"):
+            task(lambda: lock).submit()
+        futures = awkward.map(["fine", "result", "exception", "exit", "also fine"])
+        with pytest.raises(TransferError, match="result of awkward, a lock, cannot be pickled"):
+            futures[1].result()
+        with pytest.raises(TransferError, match="Locked: its own words"):
+            futures[2].result()
+        futures.wait()
+        return [future.state.name for future in futures]
+
+    done = run(body, batching=Batching(size=5, track=track))
+    assert done.result() == ["Completed", "Failed", "Failed", "Crashed", "Completed"]
+    eventually(lambda: done.states()["awkward-1"] == "Failed")
+
+
+def test_a_module_that_workers_lack_is_named_and_harms_no_worker(run, monkeypatch):
+    module = types.ModuleType("only_on_the_login_node")
+    exec("def helper(x): return x\nclass Thing: pass", vars(module))
+    module.__file__ = "/nowhere/only_on_the_login_node.py"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    helper = module.helper
+
+    def body():
+        needs_module = task(lambda x: helper(x), name="needy").map([1, 2])
+        mixed = same.map([module.Thing(), [1]])
+        for future in (*needs_module, mixed[0]):
+            with pytest.raises(TransferError, match="needs the module 'only_on_the_login_node'"):
+                future.result()
+        return mixed[1].result()
+
+    done = run(body)
+    assert done.result() == [1]
+    assert done.summary["workers"]["lost"] == 0
+    assert done.states()["needy-1"] == "Failed"
+
+
+def test_a_lost_scheduler_fails_the_run_even_if_no_result_is_asked_for(run):
+    with local_cluster(n_workers=0) as cluster:
+
+        def body():
+            same.map([1, 2])
+            eventually(lambda: any("hpcdask" in name for name in cluster.scheduler.plugins))
+            with distributed.Client(cluster, set_as_default=False) as client:
+                client.shutdown()
+
+        with pytest.raises(ClusterError, match="Dask scheduler"):
+            run(body, runner=HPCDaskTaskRunner(cluster=cluster))

@@ -1,0 +1,64 @@
+"""Tasks that submit tasks, on one worker with one thread."""
+
+import dask.array
+import distributed
+import pytest
+from prefect import task
+from prefect.futures import as_completed
+
+from prefect_hpcdask import Batching, HPCDaskTaskRunner, get_dask_client
+
+
+@task
+def count_nodes(depth):
+    return 1 + sum(count_nodes.map([depth - 1] * 2).result()) if depth else 1
+
+
+@pytest.fixture
+def alone(run, one_worker):
+    return lambda body, **more: run(body, runner=HPCDaskTaskRunner(cluster=one_worker, **more))
+
+
+@pytest.mark.parametrize("track", ["items", "batches"])
+def test_a_tree_walk_needs_no_secede(alone, track):
+    done = alone(lambda: count_nodes.submit(3).result(), batching=Batching(track=track))
+    assert done.result() == 15
+    assert set(done.states().values()) == {"Completed"}
+
+
+def test_children_are_linked_to_their_parent_and_can_be_waited_for_in_any_way(alone):
+    @task
+    def blob(size):
+        return bytes(size)
+
+    @task
+    def length(value):
+        return len(value)
+
+    @task
+    def parent():
+        blobs = blob.map([1, 1_000_000])
+        lengths = sorted(future.result() for future in as_completed(length.map(blobs)))
+        return lengths, len(blobs[1].result()), length.submit("abc")
+
+    @task
+    def written_for_prefect_dask():
+        future = length.submit("ab")
+        distributed.secede()
+        return future.result()
+
+    done = alone(lambda: (parent.submit().result(), written_for_prefect_dask.submit().result()))
+    (lengths, large, returned), seceded = done.result()
+    assert (lengths, large, returned.result(), seceded) == ([1, 1_000_000], 1_000_000, 3, 2)
+    runs = done.task_runs()
+    assert [edge.id for edge in runs["blob-0"].task_inputs["__parents__"]] == [runs["parent-0"].id]
+
+
+def test_tasks_compute_dask_collections_on_the_same_cluster(alone, one_worker):
+    @task
+    def total(size):
+        with get_dask_client() as client:
+            return client.scheduler.address, int(dask.array.ones(size, chunks=5).sum().compute())
+
+    address = one_worker.scheduler_address
+    assert alone(lambda: total.map([10, 20]).result()).result() == [(address, 10), (address, 20)]
