@@ -66,7 +66,8 @@ def rows(page, heading):
     return [row.locator("td").all_inner_texts() for row in table.locator("tbody tr").all()]
 
 
-def test_the_run_page_shows_the_charts_and_the_true_counts_after_kills(api, tmp_path):
+@pytest.mark.timeout(600)
+def test_the_report_shows_the_charts_and_the_true_counts_after_kills(api, tmp_path):
     @task
     def count_cells(number, folder):
         mark = Path(folder) / str(number)
@@ -86,9 +87,10 @@ def test_the_run_page_shows_the_charts_and_the_true_counts_after_kills(api, tmp_
     kills = len(list(tmp_path.iterdir()))
     assert kills == len(KILLERS)
 
-    with visit(api, f"/v2/runs/flow-run/{run_id}?tab=Artifacts") as page:
-        page.get_by_text(f"{ITEMS} of {ITEMS} items (100%)").wait_for()
-        page.get_by_text(f"{kills} workers lost (crash).").dispatch_event("click")
+    # Straight to the report: with no GPU, the run's own page spends minutes animating its graph.
+    [report] = reading.artifacts(api, run_id, key="hpcdask-report")
+    with visit(api, f"/v2/artifacts/artifact/{report['id']}") as page:
+        page.locator("strong", has_text=f"{kills} workers lost (crash).").wait_for()
         for theme in ("light", "dark"):
             page.emulate_media(color_scheme=theme)
             eventually(functools.partial(has_background, page, theme))

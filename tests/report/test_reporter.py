@@ -157,7 +157,7 @@ def test_an_api_that_refuses_is_mentioned_once(run_through, caplog):
     assert "did not take the final report" in caplog.text
 
 
-def test_an_answer_that_is_lost_does_not_make_a_second_report(api, run_through):
+def test_an_answer_that_is_lost_makes_no_second_report_and_no_warning(api, run_through, caplog):
     lost = []
 
     def lose_the_first(forward, method, path):
@@ -169,6 +169,7 @@ def test_an_answer_that_is_lost_does_not_make_a_second_report(api, run_through):
 
     [report] = reports(api, run_through(lose_the_first, timeout=60))
     assert "Final report" in report["data"] and lost == ["/api/artifacts/"]
+    assert "could not" not in caplog.text
 
 
 def test_a_report_that_someone_deleted_is_written_again(api):

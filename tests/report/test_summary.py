@@ -50,6 +50,10 @@ def until(seconds):
 @pytest.mark.parametrize(
     ("entries", "verdict"),
     [
+        (
+            [mapped(1), counted(1, 1, completed=1), *ended(2, "Running")],
+            "Ended: 1 item completed in 2s.",
+        ),
         (until(0), "Starting the cluster."),
         (until(1), "Waiting for workers. 0 of 200 items done."),
         (

@@ -38,6 +38,7 @@ class Uploads:
         self._unsent: dict[str, Artifact] = {}
         self._closing = False
         self._ids: dict[str, str] = {}
+        self._failing: set[str] = set()
         self._maybe_created: set[str] = set()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -95,8 +96,12 @@ class Uploads:
         try:
             self._send(client, artifact)
         except Exception as error:
-            self._on_error(error)
+            # One failure is no news: a server drops idle connections, and the next try works.
+            if slot in self._failing:
+                self._on_error(error)
+            self._failing.add(slot)
             return False
+        self._failing.discard(slot)
         with self._changed:
             if self._unsent[slot] is artifact:
                 del self._unsent[slot]

@@ -30,6 +30,8 @@ def _ended(story: Story) -> str:
     maps, by_state = story.maps, _by_state(story)
     completed = by_state.pop("completed")
     state = story.ending.state if story.ending else "Failing"
+    if state == "Running":  # the runner was closed before its flow ended
+        state = "Ended"
     took = duration(story.ending.at if story.ending else story.now)
     items = count(maps.items, "item")
     verb = "" if state == "Completed" and not story.failure else " completed"
