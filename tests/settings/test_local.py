@@ -51,6 +51,11 @@ def test_a_wrong_keyword_names_its_fix(kwargs, named):
     assert named in refusal(cluster_kwargs=kwargs)
 
 
+def test_a_clusters_worth_of_workers_starts_here_only_if_local_is_named():
+    assert "no cluster_class is set" in refusal(workers=5000)
+    assert resolved(workers=5000, cluster_class="local").default_pool.plan.max_workers == 5000
+
+
 def test_an_existing_cluster_has_no_gate_unless_asked_and_then_any():
     address = "tcp://127.0.0.1:1"
     plan = resolved(address=address).default_pool.plan

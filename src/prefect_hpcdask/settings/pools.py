@@ -22,6 +22,7 @@ from prefect_hpcdask.settings.setting import (
 from prefect_hpcdask.settings.shape import JobShape
 
 _UNBOUNDED_JOBS = 100
+_PLAUSIBLE_LOCAL_WORKERS = 64
 _POOL_RANK = 1000  # a pool's own keyword beats what it inherits, from any source
 
 
@@ -70,6 +71,7 @@ class PoolBuilder:
         unbounded = shape.usual_count if is_local else _UNBOUNDED_JOBS * shape.workers
         size = fleet_size(pool, shape, unbounded, self.notes if self.managed else [])
         if is_local:
+            self._refuse_accidental_crowd(size)
             local.share_memory(shape, size.most)
         resources = {"GPU": float(max(1, shape.gpus // shape.workers))} if shape.gpus else {}
         traits = values_of(pool.traits)
@@ -93,6 +95,16 @@ class PoolBuilder:
         plan = self._with_gate(self._with_times(plan, pool, shape), pool.gate, size)
         self._record_origins(name, pool, shape, size)
         return PoolSettings(plan, shape.kwargs, shape.gpus)
+
+    def _refuse_accidental_crowd(self, size: FleetSize) -> None:
+        """A cluster's worth of workers, with cluster_class forgotten, would swamp a login node."""
+        cpus = local.usable_cpus()
+        crowd = size.least > max(_PLAUSIBLE_LOCAL_WORKERS, 4 * cpus)
+        if crowd and size.origin and not self.merged.run.keys() & {"cluster_class", "rehearse"}:
+            raise size.origin.error(
+                f"no cluster_class is set, so these workers would all start on this machine's "
+                f'{wording.count(cpus, "CPU")}. Set cluster_class, to "local" if you mean that.'
+            )
 
     def _keywords(self, name: str, pool: PoolLayer) -> Settings:
         if name == DEFAULT_POOL:
