@@ -49,15 +49,14 @@ def test_the_fan_out_runs_locally_as_it_is(api):
 @on_kubernetes
 @pytest.mark.parametrize(
     ("regions", "districts", "workers", "seconds"),
-    [(4, 20, 2, 0.5), pytest.param(22, 65, 4, 0.2, marks=FULL_SIZE)],
+    [(4, 12, 2, 1), pytest.param(22, 65, 4, 0.2, marks=FULL_SIZE)],
 )
 def test_the_fan_out_survives_an_eviction_and_a_deleted_scheduler(
-    api, namespace, tmp_path, monkeypatch, regions, districts, workers, seconds
+    api, namespace, tmp_path, monkeypatch, caplog, regions, districts, workers, seconds
 ):
     monkeypatch.setenv(
         "PREFECT_HPCDASK_PROFILE", write_profile(tmp_path, namespace, workers=workers)
     )
-    items, before = regions * districts, task_runs(api, "COMPLETED")
     unfinished = task_runs(api, "PENDING", "RUNNING")
 
     def pods():
@@ -65,12 +64,14 @@ def test_the_fan_out_survives_an_eviction_and_a_deleted_scheduler(
             pod["metadata"]["name"] for pod in namespace.get("pods", "dask.org/component=worker")
         }
 
+    def logged(words):
+        return any(words in line for line in caplog.messages)
+
     def disturb():
-        eventually(lambda: task_runs(api, "COMPLETED") > before + items / 20, 240, 0.5)
+        eventually(lambda: logged(f"{districts} completed in"), 280)
         first = pods()
         namespace.evict(min(first))
-        eventually(lambda: pods() - first)
-        eventually(lambda: task_runs(api, "COMPLETED") > before + items / 3, 600, 0.5)
+        eventually(lambda: logged("was evicted") and pods() - first)
         namespace.kubectl("delete", "pod", namespace.scheduler(), "--wait=false")
 
     with ThreadPoolExecutor(1) as pool:
@@ -79,8 +80,8 @@ def test_the_fan_out_survives_an_eviction_and_a_deleted_scheduler(
         disturbed.result()
     assert namespace.contents() == []
     assert done.result == [[score(r, d) for d in range(districts)] for r in range(regions)]
-    assert done.summary["items"]["completed"] == items
-    assert done.summary["reruns"] < items / 4, "finished results outlive the scheduler"
+    assert done.summary["items"]["completed"] == regions * districts
+    assert done.summary["reruns"] < districts, "finished results outlive the scheduler"
     causes = [left["cause"] for left in done.entries("WorkerLeft")]
     assert causes.count("eviction") == 1, done.entries("WorkerLeft")
     (lost,) = done.entries("SchedulerLost")

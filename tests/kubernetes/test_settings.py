@@ -89,6 +89,9 @@ def test_gpus_and_dask_resources_are_counted():
         ({"shutdown_on_close": False}, "always removes"),
         ({"custom_cluster_spec": {"kind": "Pod"}}, "must be a DaskCluster"),
         ({"custom_cluster_spec": {"spec": {}}}, "scheduler's container"),
+        ({"custom_cluster_spec": spec_with(env={"A": "1"})}, r"containers\[0\].env must be a list"),
+        ({"custom_cluster_spec": spec_with(args="dask worker")}, "args must be a list"),
+        ({"custom_cluster_spec": {"metadata": "mine"}}, "metadata must be a mapping"),
         ({"custom_cluster_spec": "absent.yaml"}, "cannot read absent.yaml"),
     ],
 )

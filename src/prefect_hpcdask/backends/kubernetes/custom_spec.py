@@ -15,6 +15,19 @@ ROLES: tuple[Role, ...] = ("scheduler", "worker")
 _LARGEST_FILE = 1_000_000
 _MOST_VALUES = 20_000
 _DEEPEST = 40
+# The parts that we read or add to. Kubernetes checks the rest.
+_METADATA = {"labels": {}, "annotations": {}}
+_CONTAINER = {"command": [], "args": [], "env": [{}], "ports": [{}], "volumeMounts": [{}]}
+_POD = {
+    "containers": [_CONTAINER],
+    "initContainers": [_CONTAINER],
+    "nodeSelector": {},
+    "tolerations": [{}],
+    "volumes": [{}],
+    "imagePullSecrets": [{}],
+}
+_PART = {"metadata": _METADATA, "spec": _POD, "service": {"ports": [{}]}}
+_CLUSTER = {"metadata": _METADATA, "spec": dict.fromkeys(ROLES, _PART)}
 
 
 def read_custom_spec(key: str, value: Any) -> dict[str, Any]:
@@ -23,11 +36,14 @@ def read_custom_spec(key: str, value: Any) -> dict[str, Any]:
     cluster = plain(key, value)
     if not isinstance(cluster, dict) or cluster.get("kind", "DaskCluster") != "DaskCluster":
         raise SettingsError(f"{key} must be a DaskCluster, as a mapping or a YAML file's path.")
+    _check_outline(key, cluster, _CLUSTER)
+    if not isinstance(cluster.get("spec", {}).get("idleTimeout", 0), int):
+        raise SettingsError(f"{key}.spec.idleTimeout must be a whole number of seconds.")
     for role in ROLES:
         where = f"{key}.spec.{role}.spec.containers"
         try:
             container = main_container(cluster["spec"][role]["spec"], role)
-        except (LookupError, TypeError, AttributeError):
+        except LookupError:
             raise SettingsError(f"{where} must list the {role}'s container.") from None
         DaskCommand.of_container(where, role, container)
         if "resources" in container:
@@ -57,6 +73,19 @@ def plain(key: str, value: Any) -> Any:
         return part if isinstance(part, str | int | float) else str(part)
 
     return copy(value, 0)
+
+
+def _check_outline(key: str, value: Any, outline: Any) -> None:
+    if not isinstance(value, type(outline)):
+        raise SettingsError(
+            f"{key} must be a {'list' if isinstance(outline, list) else 'mapping'}."
+        )
+    if isinstance(outline, dict):
+        for name in outline.keys() & value.keys():
+            _check_outline(f"{key}.{name}", value[name], outline[name])
+    elif outline:
+        for index, item in enumerate(value):
+            _check_outline(f"{key}[{index}]", item, outline[0])
 
 
 def _load(key: str, path: Path) -> Any:

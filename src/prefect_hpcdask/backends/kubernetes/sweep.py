@@ -76,6 +76,6 @@ def _ask_watchdog(api: Api, pods: list[Object]) -> bool | None:
             answer = httpx.get(f"http://127.0.0.1:{port}{IDLE_PATH}", trust_env=False, timeout=5)
             if not (idle_since := answer.json()["idle_since"]):
                 return True
-            if time.time() - idle_since > 2 * HEARTBEAT:
+            if time.time() - idle_since > 3 * HEARTBEAT:
                 return False
     return None
