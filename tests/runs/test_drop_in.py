@@ -141,7 +141,7 @@ def test_each_item_has_its_own_retries_timeout_and_logs(run, track, tmp_path):
         return Failed(message="on purpose")
 
     def body():
-        futures = [*flaky.map("a b c".split(), [0, 2, 9]), *spin.map([True, False])]
+        futures = [*flaky.map(["a", "b", "c"], [0, 2, 9]), *spin.map([True, False])]
         futures.append(gives_up.submit())
         wait(futures)
         return [future.state.name for future in futures]

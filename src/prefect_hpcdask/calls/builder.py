@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import cloudpickle
 from prefect import Task
 from prefect.context import FlowRunContext, SettingsContext, TagsContext, TaskRunContext
 from prefect.exceptions import MappingLengthMismatch, MappingMissingIterable
@@ -19,12 +18,10 @@ from prefect_hpcdask.call_options import current_options
 from prefect_hpcdask.calls import lineage
 from prefect_hpcdask.calls.call import Call, Recipe, Rules, new_call_id
 from prefect_hpcdask.calls.cells import Blob
-from prefect_hpcdask.calls.outcomes import describe
-from prefect_hpcdask.calls.packing import Packer
+from prefect_hpcdask.calls.packing import Packer, pack_task
 from prefect_hpcdask.calls.routing import choose_route
 from prefect_hpcdask.calls.run_context import pack_context
 from prefect_hpcdask.calls.tracking import Tracking
-from prefect_hpcdask.errors import TransferError
 from prefect_hpcdask.settings.resolve import read_batching, read_gate
 
 Annotations = dict[str, BaseAnnotation[Any]]
@@ -107,7 +104,7 @@ class CallBuilder:
             gate = read_gate(asked["gate"], pool)
         persist = _will_persist(task, context)
         tracked, why = self._tracking.choose(task, batching.track, size, tags, persist)
-        task_blob, context_blob = _pack_task(task), self._context()
+        task_blob, context_blob = pack_task(task), self._context()
         recipe = Recipe(
             task_blob.key,
             context_blob.key,
@@ -159,15 +156,3 @@ def _will_persist(task: Task[..., Any], flow: FlowRunContext) -> bool:
     enclosing = TaskRunContext.get() or flow
     choices = (task.persist_result, get_current_settings().tasks.default_persist_result)
     return next((choice for choice in choices if choice is not None), enclosing.persist_result)
-
-
-def _pack_task(task: Task[..., Any]) -> Blob:
-    """Pickled anew for each call, since the variables that it refers to may have changed."""
-    try:
-        return Blob.of(cloudpickle.dumps(task))
-    except Exception as error:
-        raise TransferError(
-            f"The task {task.name} cannot be pickled, so it cannot reach a worker: "
-            f"{describe(error)}. It refers to such an object outside itself; open files, "
-            "connections and locks inside the task."
-        ) from error

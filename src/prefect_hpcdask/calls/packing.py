@@ -5,14 +5,17 @@ The pickler visits every object anyway, and at C speed; Prefect's own walk takes
 
 import io
 import itertools
+import marshal
 import pickle
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import PosixPath, PurePosixPath
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 import distributed
+from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import BaseAnnotation
@@ -29,7 +32,31 @@ IMMUTABLE = ATOMS | {PosixPath, PurePosixPath}
 _unpacking = threading.local()
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of functions, which cloudpickle drops and tracebacks need."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            # Later versions of the format depend on reference counts, so equal code would differ.
+            return marshal.loads, (marshal.dumps(obj, 2),)
+        return super().reducer_override(obj)
+
+
+def pack_task(task: Task[..., Any]) -> Blob:
+    """Pickled anew for each call, since the variables that it refers to may have changed."""
+    buffer = io.BytesIO()
+    try:
+        CodePickler(buffer).dump(task)
+    except Exception as error:
+        raise TransferError(
+            f"The task {task.name} cannot be pickled, so it cannot reach a worker: "
+            f"{describe(error)}. It refers to such an object outside itself; open files, "
+            "connections and locks inside the task."
+        ) from error
+    return Blob.of(buffer.getvalue())
+
+
+class Packer(CodePickler):
     """Packs the arguments of one call."""
 
     def __init__(self, task_name: str, run_tag: str) -> None:

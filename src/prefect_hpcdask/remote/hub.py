@@ -19,6 +19,7 @@ from distributed.protocol.pickle import dumps
 
 from prefect_hpcdask import wording
 from prefect_hpcdask.core.jobs import Cause
+from prefect_hpcdask.remote.demand import AdaptiveTarget, Demand
 from prefect_hpcdask.remote.link import Link, Tasks
 from prefect_hpcdask.remote.plugins import AgentPlugin, ExitWatcher
 
@@ -96,6 +97,8 @@ class Hub(SchedulerPlugin):
             self._blobs.pop(fields[0], None)
             for worker in self._blob_users.pop(fields[0], ()):
                 self._tell_worker(worker, "forget", fields[0])
+        elif kind == "demand":
+            AdaptiveTarget.set(self._scheduler, self.name, Demand(*fields))
         elif kind == "free" and self.name in self._scheduler.clients:
             self._scheduler.client_releases_keys(keys=fields[0], client=self.name)
 
@@ -174,6 +177,7 @@ class Hub(SchedulerPlugin):
         self._tasks.cancel()
         self._flow = None
         self._blobs.clear()
+        AdaptiveTarget.set(scheduler, name, None)
         if client := scheduler.clients.get(name):
             scheduler.client_releases_keys([task.key for task in client.wants_what], name)
             del scheduler.clients[name]

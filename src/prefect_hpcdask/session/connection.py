@@ -13,6 +13,7 @@ from prefect_hpcdask.backends.base import Endpoint
 from prefect_hpcdask.calls.cells import Blob
 from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.private.dask import OneSchedulerClient
+from prefect_hpcdask.remote.demand import Demand
 from prefect_hpcdask.remote.hub import Hub
 from prefect_hpcdask.remote.link import Link, Questions
 from prefect_hpcdask.remote.messages import BatchSpec, Hello
@@ -28,6 +29,7 @@ class Connection:
         self._link = link
         self.questions = Questions()
         self.workers: dict[str, Hello] = {}
+        self._demand = Demand(0, 0, 0)
         self._uploaded: set[str] = set()
         self._batches: dict[int, Future[None]] = {}
         self._performance: performance_report | None = None
@@ -98,6 +100,11 @@ class Connection:
 
     def forget_batch(self, batch: int) -> None:
         self._batches.pop(batch, None)
+
+    def tell_demand(self, demand: Demand) -> None:
+        if demand != self._demand:
+            self._demand = demand
+            self._link.send("demand", *demand)
 
     def free(self, keys: Sequence[str]) -> None:
         self._link.send("free", list(keys))

@@ -220,6 +220,8 @@ class Control:
                 self.feed(events.Tick())
                 await asyncio.sleep(TICK_SECONDS)
             self.counts.publish()
+            if self.connection and not self.backend.settings.default_pool.plan.managed:
+                self.connection.tell_demand(self.workload.demand())
 
     def _forget_blob(self, key: str) -> None:
         if self.connection and not self.workload.uses_blob(key):

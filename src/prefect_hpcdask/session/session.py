@@ -161,7 +161,10 @@ class Session:
         self._loop.close()
 
     def _close(self, control: Control, state: State[Any] | None) -> None:
-        self._soon(control.record, ledger.FlowEnded, state.name if state else "Interrupted")
+        ending = state.name if state else "Interrupted"
+        if state and state.is_running():  # this attempt failed, and Prefect has begun the next
+            ending = "Failed"
+        self._soon(control.record, ledger.FlowEnded, ending)
         if state is None:
             self._soon(control.teardown.hurry)
         closing = asyncio.run_coroutine_threadsafe(control.teardown.finish(), self._loop)

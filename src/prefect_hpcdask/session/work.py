@@ -1,5 +1,6 @@
 """The calls of a run: each as a group for the planner, with its arguments and its outcomes."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from prefect_hpcdask.calls.cells import Blob, Cell, ItemId, Packed
 from prefect_hpcdask.calls.results import Results
 from prefect_hpcdask.core.items import Group, Lane, Ref
 from prefect_hpcdask.core.timing import Pace
+from prefect_hpcdask.remote.demand import Demand
 from prefect_hpcdask.session.map_counts import MapCounts
 
 # Kept after their calls end, so that a loop of submit and wait sends its task once.
@@ -94,6 +96,17 @@ class Workload:
             group.call.followers = []
             if not (group.stored or group.absent):  # else they may be needed to recompute
                 group.call.release_arguments()
+
+    def demand(self) -> Demand:
+        left = {
+            group: group.unfinished + len(group.recomputing)
+            for group in (*self.unfinished.values(), *self.held.values())
+        }
+        left = {group: items for group, items in left.items() if items}
+        measured = all(group.lane.pace.known for group in left)
+        seconds = sum(items * group.lane.pace.seconds for group, items in left.items())
+        gate = max((group.gate.workers for group in left if group.gate), default=0)
+        return Demand(sum(left.values()), math.ceil(seconds) if measured else None, gate)
 
     def _lane(self, call: Call, depth: int) -> Lane:
         recipe: Recipe = call.recipe

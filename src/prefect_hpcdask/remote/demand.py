@@ -1,0 +1,51 @@
+"""Lets Dask's own `adapt` see a run's work, on clusters that we do not scale ourselves.
+
+It counts the tasks on the scheduler, and we put a batch there only for a worker that exists.
+Left to itself it would never grow, nor start from no workers.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import dask
+from dask.utils import parse_timedelta
+from distributed import Scheduler
+
+HANDLER = "adaptive_target"
+
+
+class Demand(NamedTuple):
+    items: int
+    seconds: float | None  # of work in them, once measured
+    gate: int  # the workers that a closed gate waits for
+
+
+class AdaptiveTarget:
+    """Stands in for the scheduler's handler for as long as any run has a demand."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._original = scheduler.handlers[HANDLER]
+        self._demands: dict[str, Demand] = {}
+
+    @classmethod
+    def set(cls, scheduler: Scheduler, run: str, demand: Demand | None) -> None:
+        current = getattr(scheduler.handlers[HANDLER], "__self__", None)
+        self = current if isinstance(current, cls) else cls(scheduler)
+        if demand and demand.items:
+            self._demands[run] = demand
+        else:
+            self._demands.pop(run, None)
+        scheduler.handlers[HANDLER] = self.target if self._demands else self._original
+
+    def target(self, target_duration: Any = None) -> int:
+        scheduler = self._scheduler
+        within = parse_timedelta(
+            target_duration or dask.config.get("distributed.adaptive.target-duration")
+        )
+        threads = scheduler.total_nthreads / len(scheduler.workers) if scheduler.workers else 1
+        wanted = 0
+        for items, seconds, gate in self._demands.values():
+            busy = items if seconds is None else min(items, seconds / within)
+            wanted += max(1, gate, math.ceil(busy / threads))
+        return max(wanted, int(self._original(target_duration=target_duration)))

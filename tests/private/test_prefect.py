@@ -1,0 +1,43 @@
+import inspect
+
+from prefect import futures
+from prefect.states import Completed
+
+from prefect_hpcdask.private import prefect as private
+
+
+class Probe(private.FutureBase):
+    def __init__(self, done):
+        self.done = done
+        self.calls = []
+
+    def is_done(self):
+        return self.done
+
+    def add_waker(self, fn):
+        self.calls.append("added")
+
+    def remove_waker(self, fn):
+        self.calls.append("removed")
+
+    wait = result = add_done_callback = None
+
+
+def test_prefect_asks_a_future_whether_it_is_done_and_registers_wakers():
+    done, pending = Probe(True), Probe(False)
+    assert futures.wait([done, pending], timeout=0.01) == ({done}, {pending})
+    assert (done.calls, pending.calls) == ([], ["added", "removed"])
+
+
+def test_prefect_tests_only_the_truth_of_a_final_state():
+    for function in (futures.wait, futures.as_completed):
+        source = inspect.getsource(function)
+        assert source.count("._final_state") == source.count("if f._final_state}") == 1
+
+
+def test_a_state_gives_its_result_at_once():
+    assert private.state_result(Completed(data=3), True) == 3
+
+
+def test_no_suspension_is_requested_outside_a_flow():
+    assert private.raise_if_suspension_requested() is None
