@@ -66,7 +66,8 @@ class FlowProcess:
         self.directory.mkdir()
         self._output = self.directory / "output"
         arguments = site.runner_settings(job_name=f"{site.job_name}{name}")
-        arguments["pools"] = {"stuck": {"cluster_kwargs": site.never_starts}}
+        arguments["workers"] = 2
+        site.before("sbatch", 'case $1 in *-2.sh) set -- -p down "$@" ;; esac')
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, WAITING_FLOW, self.directory, json.dumps(arguments)],

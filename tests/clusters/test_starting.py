@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_hpcdask import GateTimeout, WorkersFailedToStart
+from prefect_hpcdask import Gate, GateTimeout, WorkersFailedToStart, options
 from tests.clusters.running import Run, squares
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("api")]
@@ -26,20 +26,19 @@ def test_a_job_that_brings_no_worker_fails_the_run_with_the_evidence(site, kwarg
     assert site.queued() == {}
 
 
-def test_a_gate_that_is_set_to_fail_gives_the_queues_reason(site):
-    gate = {"workers": 2, "timeout": "6s", "on_timeout": "fail"}
-    run = Run(squares(4), **site.runner_settings(queue="down"), workers=2, gate=gate)
-    with pytest.raises(GateTimeout, match="PartitionDown"):
+def test_a_gate_that_times_out_proceeds_or_fails_with_the_queues_reason(site):
+    results = []
+
+    def body():
+        for gate in (0, Gate(2, "1s"), Gate(2, "3s", on_timeout="fail")):
+            with options(gate=gate):
+                results.append(squares(3)())
+
+    run = Run(body, **site.runner_settings(queue="tiny", cores=2), workers=2)  # room for one job
+    with pytest.raises(GateTimeout, match=r"(?s)1 of 2 .*(Resources|Priority)"):
         run.result()
-    assert (site.queued(), site.files()) == ({}, [])
-
-
-def test_a_gate_that_times_out_goes_on_with_the_workers_there_are(site):
-    settings = site.runner_settings(queue="tiny", cores=2)  # room for one job
-    run = Run(squares(4), **settings, workers=2, gate={"workers": 2, "timeout": "5s"})
-    assert run.result() == [0, 1, 4, 9]
-    assert [gate["why"] for gate in run.summary["gates"]] == ["timeout"]
-    assert run.summary["workers"]["joined"] == 1
+    assert results == [[0, 1, 4]] * 2
+    assert [gate["why"] for gate in run.summary["gates"]] == ["timeout", "failed"]
     assert (site.queued(), site.files()) == ({}, [])
 
 

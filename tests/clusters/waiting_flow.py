@@ -9,7 +9,7 @@ from pathlib import Path
 from prefect import flow, task
 from prefect.runtime import flow_run
 
-from prefect_hpcdask import HPCDaskTaskRunner, options
+from prefect_hpcdask import HPCDaskTaskRunner
 
 
 @task
@@ -24,8 +24,6 @@ def wait_for_word(directory):
 @flow(task_runner=HPCDaskTaskRunner(**json.loads(sys.argv[2])))
 def waiting(directory: Path):
     (directory / "flow_run_id").write_text(flow_run.get_id())
-    with options(pool="stuck"):
-        wait_for_word.submit(directory)
     wait_for_word.submit(directory).result()
 
 
