@@ -142,12 +142,12 @@ class FutureList(PrefectFutureList[R]):
     hold: Hold | None = None
 
     @classmethod
-    def of(cls, hold: Hold) -> "FutureList[Any]":
+    def of(cls: Any, hold: Hold) -> "FutureList[Any]":
         size = len(hold.results.outcomes)
         collecting = gc.isenabled()
         gc.disable()  # or each few hundred new futures start a collection that finds nothing
         try:
-            futures = cls(map(ItemFuture, itertools.repeat(hold), range(size)))
+            futures: FutureList[Any] = cls(map(ItemFuture, itertools.repeat(hold), range(size)))
         finally:
             if collecting:
                 gc.enable()

@@ -120,7 +120,7 @@ class HPCDaskTaskRunner(TaskRunner[PrefectFuture[Any]]):
     ) -> PrefectFutureList[Any]:
         desk = self._desk()
         call = desk.builder.map(task, parameters, wait_for)
-        return FutureList.of(desk.submit(call)) if call.size else FutureList()
+        return FutureList.of(desk.submit(call)) if call.size else PrefectFutureList()  # type: ignore[abstract]
 
     @property
     def client(self) -> distributed.Client:

@@ -9,7 +9,14 @@ import psutil
 import pytest
 from prefect import task
 
-from prefect_hpcdask import Fleet, HPCDaskTaskRunner, ItemCrashed, SettingsError, options
+from prefect_hpcdask import (
+    Fleet,
+    HPCDaskTaskRunner,
+    ItemCrashed,
+    SettingsError,
+    get_dask_client,
+    options,
+)
 from tests.runs.conftest import local_cluster
 from tests.support.waiting import eventually
 
@@ -50,7 +57,8 @@ def test_a_call_that_cannot_be_placed_is_refused_before_anything_starts(run):
 def test_no_item_starts_before_the_gate_is_met_and_a_report_is_written(run, tmp_path):
     @task
     def count_workers(_):
-        return len(distributed.get_client().nthreads())
+        with get_dask_client() as client:
+            return len(client.nthreads())
 
     runner = HPCDaskTaskRunner(
         cluster_class=distributed.LocalCluster,

@@ -24,7 +24,7 @@ from prefect_hpcdask.calls.run_context import pack_context
 from prefect_hpcdask.calls.tracking import Tracking
 from prefect_hpcdask.settings.resolve import read_batching, read_gate
 
-Annotations = dict[str, BaseAnnotation[Any]]
+Annotations = dict[str, BaseAnnotation]
 
 
 class CallBuilder:

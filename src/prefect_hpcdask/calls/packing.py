@@ -112,7 +112,7 @@ class Packer(CodePickler):
         self.bytes_per_item += len(packed.data) * singly
         return packed
 
-    def column(self, name: str, values: Any, annotation: BaseAnnotation[Any] | None) -> Column:
+    def column(self, name: str, values: Any, annotation: BaseAnnotation | None) -> Column:
         if annotation is None:
             if isinstance(values, range):
                 return Plain(values)

@@ -18,7 +18,7 @@ def new_task_run(
     recipe: Recipe, run_id: int, name: str, flow_run_id: UUID | None, edges: Edges, **more: Any
 ) -> TaskRun:
     identity = UUID(int=run_id)
-    state = Pending(state_details=StateDetails(task_run_id=identity, flow_run_id=flow_run_id))
+    state: Any = Pending(state_details=StateDetails(task_run_id=identity, flow_run_id=flow_run_id))
     return TaskRun(
         id=identity,
         name=name,
@@ -40,8 +40,9 @@ def report_state(run: TaskRun, state: State[Any]) -> None:
     """Task runs reach the server as events; the one with the latest timestamp wins."""
     previous, run.state = run.state, state
     run.state_id, run.state_type, run.state_name = state.id, state.type, state.name
+    now: Any = state.timestamp
     if state.is_running():
-        run.start_time, run.run_count = state.timestamp, run.run_count + 1
+        run.start_time, run.run_count = now, run.run_count + 1
     elif run.start_time:
-        run.end_time, run.total_run_time = state.timestamp, state.timestamp - run.start_time
+        run.end_time, run.total_run_time = now, now - run.start_time
     emit_task_run_state_change_event(run, previous, state)

@@ -108,7 +108,7 @@ class ItemCalls:
         parameters = {k: v if pending else quote(v) for k, (v, pending) in arguments.items()}
         policy = TaskRunPolicy(
             retries=task.retries,
-            retry_delay=task.retry_delay_seconds,  # type: ignore[arg-type]
+            retry_delay=task.retry_delay_seconds,
             retry_jitter_factor=task.retry_jitter_factor,
         )
         run = new_task_run(

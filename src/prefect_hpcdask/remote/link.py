@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from distributed.comm import Comm, connect
+from distributed.protocol import Serialize
 
 from prefect_hpcdask.remote.messages import Answer, Question
 
@@ -45,7 +46,9 @@ class Link:
         with suppress(OSError):
             while True:
                 for frame in await self._comm.read():
-                    yield frame
+                    # Within one process nothing is serialized, so nothing is unwrapped.
+                    last = frame[-1]
+                    yield (*frame[:-1], last.data) if isinstance(last, Serialize) else frame
 
     async def close(self) -> None:
         if self._writer:

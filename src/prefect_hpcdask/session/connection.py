@@ -26,6 +26,7 @@ class Connection:
     def __init__(self, tag: str, client: Client, link: Link) -> None:
         self._tag = tag
         self._client = client
+        self._scheduler: Any = client.scheduler
         self._link = link
         self.questions = Questions()
         self.workers: dict[str, Hello] = {}
@@ -111,7 +112,7 @@ class Connection:
 
     async def gather(self, key: str) -> bytes | None:
         with suppress(OSError):
-            reply = await self._client.scheduler.gather(keys=[key])
+            reply = await self._scheduler.gather(keys=[key])
             return bytes(reply["data"][key]) if reply["status"] == "OK" else None
         return None
 
@@ -128,7 +129,7 @@ class Connection:
     async def move_data_off(self, workers: Sequence[str]) -> list[str]:
         """Returns the keys that no other worker could take."""
         addresses = [self.workers[worker].address for worker in workers if worker in self.workers]
-        scheduler = self._client.scheduler
+        scheduler = self._scheduler
         if not addresses:
             return []
         moved = await scheduler.retire_workers(workers=addresses, remove=False)

@@ -149,7 +149,7 @@ class Recorder:
 
     def _is_overdue(self, chunk: Chunk, now: float) -> bool:
         """It is not just waiting its turn: the server has passed it, or has gone quiet."""
-        patience = MISSING_AFTER_SECONDS * 2**chunk.repairs
+        patience: float = MISSING_AFTER_SECONDS * 2**chunk.repairs
         passed = chunk.recorded or self._chunks[0] is chunk
         return now - (chunk.changed_at if passed else self._progress_at) > patience and (
             now - chunk.changed_at > patience
