@@ -117,7 +117,9 @@ def test_an_item_gets_more_memory_up_to_the_ceiling_without_using_its_retries(ru
 
 
 def test_a_cluster_that_dask_adapts_grows_from_nothing_for_our_work(run):
-    with local_cluster(n_workers=0, threads_per_worker=1, processes=False) as cluster:
+    with local_cluster(
+        n_workers=0, threads_per_worker=1, processes=False, protocol="tcp"
+    ) as cluster:
         runner = HPCDaskTaskRunner(cluster=cluster, adapt_kwargs={"maximum": 3}, gate=3)
         done = run(lambda: same.map(range(5)).result(), runner=runner)
     assert done.result() == [0, 1, 2, 3, 4]
