@@ -24,6 +24,7 @@ from prefect_hpcdask.remote.link import Link, Tasks
 from prefect_hpcdask.remote.plugins import AgentPlugin, ExitWatcher
 
 LOAD_SECONDS = 2.0
+SILENT_SECONDS = 300.0
 RECENT_WORKERS = 2000
 
 logger = logging.getLogger(__name__)
@@ -149,6 +150,7 @@ class Hub(SchedulerPlugin):
 
     async def _report_load(self) -> None:
         process = psutil.Process()
+        silent: set[str] = set()
         cpu, at = time.process_time(), time.monotonic()
         while True:
             await asyncio.sleep(LOAD_SECONDS)
@@ -156,6 +158,9 @@ class Hub(SchedulerPlugin):
             running, memory = {}, {}
             for address, state in scheduler.workers.items():
                 worker = self._worker_at.get(address, address)
+                if time.time() - state.last_seen > SILENT_SECONDS and worker not in silent:
+                    silent.add(worker)
+                    self._tell_flow("silent", worker, SILENT_SECONDS)
                 memory[worker] = state.metrics.get("memory", 0)
                 if others := sum(self._batch_keys not in str(t.key) for t in state.processing):
                     running[worker] = others

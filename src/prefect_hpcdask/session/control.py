@@ -92,6 +92,8 @@ class Control:
             lambda runs: self._soon(self.feed, events.ServerBacklog(runs)),
             lambda level, message: self._soon(self.say, level, message),
         )
+        for note in self.backend.settings.notes:
+            self.say("info", note)
         self.tasks.start(self._keep_scheduler())
         self.tasks.start(self._tick())
 

@@ -3,6 +3,7 @@
 import pickle
 from typing import TYPE_CHECKING, Any
 
+from prefect_hpcdask import wording
 from prefect_hpcdask.calls.results import Results
 from prefect_hpcdask.core import events, ledger
 from prefect_hpcdask.core.jobs import Cause
@@ -35,6 +36,8 @@ class Inbox:
                 control.feed(events.WorkerExplained(fields[0], Cause(fields[1]), fields[2]))
             elif kind == "load":
                 self._load(*fields)
+            elif kind == "silent":
+                self._silent(*fields)
             elif kind == "refused":
                 control.fail(ClusterError(f"Workers cannot run us: {fields[0]}. {NOT_INSTALLED}"))
         for worker in list(self._nested):
@@ -97,6 +100,15 @@ class Inbox:
             self._control.threads -= self._connection.workers.pop(worker).threads
         self._control.pool_of.pop(worker, None)
         self._drop_calls_of(worker)
+
+    def _silent(self, worker: str, seconds: float) -> None:
+        if hello := self._connection.workers.get(worker):
+            self._control.say(
+                "warning",
+                f"Worker {hello.name} on {hello.host} has been silent for "
+                f"{wording.duration(seconds)}. An item may be in a long call that holds the GIL. "
+                "If the worker is frozen instead, cancel its job, and its items will run again.",
+            )
 
     def _drop_calls_of(self, worker: str) -> None:
         for call in self._nested.pop(worker, ()):
