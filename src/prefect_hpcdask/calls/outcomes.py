@@ -1,51 +1,18 @@
 """Between an item's outcome as a cell, and the value, exception or state that users see."""
 
 import pickle
-import traceback
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
-import cloudpickle
 from prefect.client.schemas.objects import State, StateDetails, StateType
 from prefect.results import ResultRecord, ResultRecordMetadata
-from tblib import pickling_support
 
 from prefect_hpcdask.calls.cells import ATOMS, Cell, Pickled, Stated, Stored
+from prefect_hpcdask.calls.exceptions import describe, pickle_exception
 from prefect_hpcdask.errors import TransferError
 
-MESSAGE_LIMIT = 2000
 CANCELLED = Stated("CANCELLED", "Cancelled", "The run ended before this item did.", None)
-
-
-def describe(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()[:MESSAGE_LIMIT]
-
-
-def pickle_exception(error: BaseException) -> Pickled:
-    try:
-        return _round_tripped(error)
-    except Exception:
-        whole_story = "".join(traceback.format_exception(error))
-    try:
-        # Often it is only an earlier exception in the chain that holds something unpicklable.
-        error.__cause__ = error.__context__ = None
-        return _round_tripped(error)
-    except Exception as problem:
-        return _round_tripped(
-            TransferError(
-                f"The task raised {describe(error)}\nThat exception cannot be pickled "
-                f"({describe(problem)}), so this one stands in for it. Raise one that holds only "
-                f"plain data.\n{whole_story}"
-            )
-        )
-
-
-def _round_tripped(error: BaseException) -> Pickled:
-    pickling_support.install(error)
-    data = cloudpickle.dumps(error)
-    pickle.loads(data)
-    return Pickled(data)
 
 
 def failed(error: BaseException, message: str | None = None, name: str = "Failed") -> Stated:

@@ -22,7 +22,7 @@ from prefect.utilities.annotations import BaseAnnotation
 
 from prefect_hpcdask.calls.call import Aligned, Column, Plain
 from prefect_hpcdask.calls.cells import ATOMS, SCALARS, TEXTS, Blob, Cell, ItemId, Packed
-from prefect_hpcdask.calls.outcomes import describe
+from prefect_hpcdask.calls.exceptions import describe
 from prefect_hpcdask.errors import TransferError
 from prefect_hpcdask.futures import FutureList, ItemFuture
 

@@ -13,7 +13,7 @@ RESULT_SHARE_OF_MEMORY = 0.1
 CAREFUL_CHECKPOINTS = 256
 
 # A default Prefect server drops events once 10,000 are queued, and a task run makes two or more.
-BACKLOG_LIMIT = 1000
+BACKLOG_LIMIT = 2000
 TRACKED_IN_FLIGHT = 1500
 
 

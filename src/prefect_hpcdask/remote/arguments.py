@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from prefect_hpcdask.calls import outcomes
 from prefect_hpcdask.calls.cells import Blob, Cell, Packed, Stored, is_completed, value_of
+from prefect_hpcdask.calls.exceptions import describe
 from prefect_hpcdask.calls.packing import unpack
 from prefect_hpcdask.errors import TransferError
 from prefect_hpcdask.remote.store import InputGone
@@ -105,11 +106,11 @@ def _explaining(loads: Callable[[bytes], Any], data: bytes, what: str) -> Any:
     except ImportError as error:
         raise TransferError(
             f"{what} needs the module {error.name!r}, which the worker on {socket.gethostname()} "
-            f"cannot import: {outcomes.describe(error)}. Install it in the workers' environment, "
+            f"cannot import: {describe(error)}. Install it in the workers' environment, "
             "or keep it beside the flow's file."
         ) from error
     except Exception as error:
         raise TransferError(
             f"{what} cannot be unpickled on the worker on {socket.gethostname()}: "
-            f"{outcomes.describe(error)}. Install the same package versions on both sides."
+            f"{describe(error)}. Install the same package versions on both sides."
         ) from error

@@ -10,6 +10,7 @@ from prefect.client.schemas.objects import State
 
 from prefect_hpcdask.calls import outcomes
 from prefect_hpcdask.calls.cells import LARGE_BYTES, SCALARS, TEXTS, Cell, Pickled, Starved, Stated
+from prefect_hpcdask.calls.exceptions import describe
 from prefect_hpcdask.core.sizing import RESULT_SHARE_OF_MEMORY
 from prefect_hpcdask.errors import TransferError
 from prefect_hpcdask.remote.arguments import Arguments
@@ -97,7 +98,7 @@ class BatchRun:
         except Exception as error:
             raise TransferError(
                 f"The result of {self._spec.recipe.name}, a {type(value).__name__}, cannot be "
-                f"pickled, so it cannot leave its worker: {outcomes.describe(error)}. "
+                f"pickled, so it cannot leave its worker: {describe(error)}. "
                 "Return plain data."
             ) from error
         self._cursor.result_bytes += len(data)
