@@ -1,6 +1,8 @@
 """Fails when Dask moves a part of its scheduler that we reach into."""
 
 import asyncio
+import subprocess
+import sys
 
 import distributed.gc
 from distributed import Scheduler
@@ -23,3 +25,12 @@ def test_only_the_checks_for_unset_timeouts_are_slowed():
             assert checks["idle-timeout"].callback_time < 1000
 
     asyncio.run(check())
+
+
+def test_the_worker_command_no_longer_renames_processes():
+    code = (
+        "from prefect_hpcdask.private.dask_servers import keep_process_names as keep; keep();"
+        "from distributed.cli import dask_worker as command;"
+        "print(command.enable_proctitle_on_current, command.enable_proctitle_on_children)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).count("<lambda>") == 2

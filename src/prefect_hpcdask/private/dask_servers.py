@@ -1,11 +1,20 @@
-"""Parts of Dask's scheduler that are not public, and that an idle scheduler spends time on."""
+"""Parts of Dask's scheduler and worker command that are not public."""
 
 from typing import Any
 
+from distributed import proctitle
 from distributed.gc import disable_gc_diagnosis
 from tornado import web
 
 _SLOW_CHECK_MS = 5000
+
+
+def keep_process_names() -> None:
+    """Call before importing Dask's worker command, which renames processes "dask worker [...]".
+
+    Without cgroups, Slurm loses track of a process whose name has a space, and of its children.
+    """
+    proctitle.enable_proctitle_on_current = proctitle.enable_proctitle_on_children = lambda: None
 
 
 def calm_scheduler(scheduler: Any) -> None:

@@ -29,7 +29,9 @@ def main() -> None:
     import dask.config
 
     from prefect_hpcdask.backends.processes import tuning
+    from prefect_hpcdask.private.dask_servers import keep_process_names
 
+    keep_process_names()
     dask.config.set(tuning.overrides(profiling=job.profiling))
     dask.config.set({"hpcdask-job": {"workers": job.workers, "gpus": job.gpus}})
     arguments = job.arguments
