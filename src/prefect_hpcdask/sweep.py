@@ -144,7 +144,7 @@ def _batch_run(record: RunRecord) -> LeftRun | Outcome:
 def _unrecorded() -> Iterator[Outcome]:
     """Jobs that look like ours. Without a record, nothing proves that they are, or are unwanted."""
     recorded = {record.tag for record in records() if isinstance(record, RunRecord)}
-    seen = set()
+    seen: set[str] = set()
     for queue_class, _ in SCHEDULERS.values():
         submit, cancel = queue_class.programs
         if not shutil.which(submit):

@@ -49,7 +49,7 @@ def write_keys(setting: Any, directory: Path) -> None:
 def protocol_for(asked: str | None, security: Security | None) -> str:
     """The protocol that was asked for, in its encrypted form unless the user opted out."""
     protocol = (asked or "tcp").removesuffix("://")
-    if security is None or not security.tls_ca_file:
+    if security is None or not security.get_tls_config_for_role("scheduler")["cert"]:
         return protocol
     if protocol not in _ENCRYPTED:
         raise SettingsError(
@@ -71,7 +71,7 @@ def _users_security(setting: Any) -> Security | None:
     if isinstance(setting, dict):
         return Security(**setting)
     configured = Security()
-    complete = configured.tls_ca_file and configured.tls_scheduler_cert
+    complete = configured.get_tls_config_for_role("scheduler")["cert"]
     return configured if complete and setting is None else None
 
 
