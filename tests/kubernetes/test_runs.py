@@ -48,15 +48,18 @@ def test_the_fan_out_runs_locally_as_it_is(api):
 
 @on_kubernetes
 @pytest.mark.parametrize(
-    ("regions", "districts", "workers", "seconds"),
-    [(4, 12, 2, 1), pytest.param(22, 65, 4, 0.2, marks=FULL_SIZE)],
+    ("regions", "districts", "workers", "seconds", "track"),
+    [
+        (4, 12, 2, 1, "auto"),
+        pytest.param(22, 65, 4, 0.2, "auto", marks=FULL_SIZE),
+        pytest.param(22, 65, 4, 0.2, "batches", marks=FULL_SIZE),
+    ],
 )
 def test_the_fan_out_survives_an_eviction_and_a_deleted_scheduler(
-    api, namespace, tmp_path, monkeypatch, caplog, regions, districts, workers, seconds
+    api, namespace, tmp_path, monkeypatch, caplog, regions, districts, workers, seconds, track
 ):
-    monkeypatch.setenv(
-        "PREFECT_HPCDASK_PROFILE", write_profile(tmp_path, namespace, workers=workers)
-    )
+    profile = write_profile(tmp_path, namespace, workers=workers, batching={"track": track})
+    monkeypatch.setenv("PREFECT_HPCDASK_PROFILE", profile)
     unfinished = task_runs(api, "PENDING", "RUNNING")
 
     def pods():
@@ -169,7 +172,7 @@ def test_past_its_rebuilds_a_run_fails_with_the_cause(api, namespace, monkeypatc
             {"image": "testbed/absent:1", "image_pull_policy": "Never"},
             "NeverPull.*image_pull_policy",
         ),
-        ({"worker_command": "dask worker --no-such-option"}, "status 2.*No such option"),
+        ({"worker_command": "dask worker --no-such-option"}, "status 1.*--no-such-option"),
     ],
 )
 def test_workers_that_cannot_start_fail_the_run_with_the_reason(api, namespace, fault, words):
