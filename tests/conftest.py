@@ -24,6 +24,14 @@ def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="also run the long tests")
 
 
+def pytest_configure(config):
+    """Parallel tests share one server, since each costs as much CPU as the tests that use it."""
+    if getattr(config.option, "numprocesses", None) and "HPCDASK_TEST_API_URL" not in os.environ:
+        server = PrefectServer(os.path.join(_home.name, "server")).start()
+        config.add_cleanup(server.stop)
+        os.environ["HPCDASK_TEST_API_URL"] = server.api_url
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full-size"):
         long = [item for item in items if item.get_closest_marker("full_size")]

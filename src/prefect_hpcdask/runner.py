@@ -125,10 +125,11 @@ class HPCDaskTaskRunner(TaskRunner[PrefectFuture[Any]]):
     @property
     def client(self) -> distributed.Client:
         """A Dask client for the run's cluster, which this starts if need be."""
+        desk = self._desk()
+        desk.about_to_wait()
         if self._client is None:
             from prefect_hpcdask.clients import open_client
 
-            desk = self._desk()
             assert self._cleanup
             self._client = self._cleanup.enter_context(open_client(desk, set_as_default=False))
         return self._client

@@ -1,8 +1,10 @@
 import inspect
+import pickle
 
-from prefect import futures
+from prefect import futures, task
 from prefect.states import Completed
 
+from prefect_hpcdask.calls.packing import pack_task
 from prefect_hpcdask.private import prefect as private
 
 
@@ -41,3 +43,16 @@ def test_a_state_gives_its_result_at_once():
 
 def test_no_suspension_is_requested_outside_a_flow():
     assert private.raise_if_suspension_requested() is None
+
+
+class Model:
+    @task
+    def fit(self):
+        return self
+
+
+def test_a_method_is_pickled_without_the_instance_that_prefect_leaves_on_it():
+    model = Model()
+    function = model.fit.fn
+    assert function.__prefect_self__ is model
+    assert pickle.loads(pack_task(model.fit).data).fn.__dict__ == {}

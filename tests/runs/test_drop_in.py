@@ -12,6 +12,7 @@ import pytest
 from prefect import allow_failure, flow, get_run_logger, runtime, tags, task, unmapped
 from prefect.assets import materialize
 from prefect.cache_policies import INPUTS, TASK_SOURCE
+from prefect.context import FlowRunContext
 from prefect.exceptions import MappingLengthMismatch, MappingMissingIterable, UnfinishedRun
 from prefect.futures import as_completed, wait
 from prefect.states import Failed
@@ -344,3 +345,63 @@ def test_maps_that_cannot_be_lined_up_are_refused(run):
         return "refused"
 
     assert run(body).result() == "refused"
+
+
+def test_futures_from_a_generator_can_be_inputs(run):
+    def body():
+        waiting = add.submit(0, wait_for=(add.submit(x) for x in range(2)))
+        return add.map(add.submit(x) for x in range(3)).result(), waiting.result()
+
+    assert run(body).result() == ([2, 3, 4], 1)
+
+
+def test_equal_large_arguments_and_sentinel_defaults_keep_their_identities(run):
+    missing = object()
+
+    @task
+    def fill(first, second, third=missing):
+        first[0] += 1
+        return first[0], second[0], third is missing
+
+    def body():
+        calls = [fill.submit(bytearray(100_000), bytearray(100_000)) for _ in range(3)]
+        calls += fill.map([[0]], unmapped([0]))
+        return {future.result() for future in calls}
+
+    assert run(body, batching=Batching(size=3)).result() == {(1, 0, True)}
+
+
+def test_methods_run_on_their_own_instances(run):
+    class Counter:
+        def __init__(self, start):
+            self.start = start
+
+        @task
+        def plus(self, x):
+            return self.start + x
+
+    def body():
+        singly = [Counter(start).plus.submit(1) for start in (10, 20)]
+        return [future.result() for future in (*singly, *Counter(30).plus.map([1, 2]))]
+
+    assert run(body).result() == [11, 21, 31, 32]
+
+
+def test_a_child_inherits_the_tags_around_its_parent_but_not_its_own(run):
+    @task(tags=["own"])
+    def parent():
+        return add.submit(1).result()
+
+    def body():
+        with tags("outer"):
+            return parent.submit().result()
+
+    assert run(body).task_runs()["add-0"].tags == ["outer"]
+
+
+def test_a_future_of_the_runners_client_can_be_an_argument(run):
+    def body():
+        client = FlowRunContext.get().task_runner.client
+        return add.submit(client.submit(abs, -4)).result()
+
+    assert run(body).result() == 5

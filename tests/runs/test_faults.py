@@ -60,6 +60,8 @@ def test_a_large_result_that_is_lost_is_computed_again(run, tmp_path):
     def large(x):
         with (tmp_path / "calls").open("a") as calls:
             calls.write(f"{x} ")
+        if x == 3 and (tmp_path / "calls").read_text().count("3") > 1:
+            raise OSError("the input is gone")
         return bytes([x]) * 1_000_000
 
     @task
@@ -67,16 +69,18 @@ def test_a_large_result_that_is_lost_is_computed_again(run, tmp_path):
         return data * 2
 
     def body():
-        futures = doubled.map(large.map([1, 2]))
+        futures = doubled.map(large.map([1, 2, 3]))
         futures.wait()
         client = FlowRunContext.get().task_runner.client
         client.restart_workers(list(client.nthreads()), timeout=120)
+        with pytest.raises(ClusterError, match=r"doubled\[2\] .* could not be computed again"):
+            futures[2].result()
         return task(lambda data: len(data)).submit(futures[0]).result(), futures[1].result()
 
     done = run(body)
     assert done.result() == (2_000_000, bytes([2]) * 2_000_000)
-    assert sorted((tmp_path / "calls").read_text().split()) == ["1", "1", "2", "2"]
-    assert done.summary["reruns"] == 4
+    assert sorted((tmp_path / "calls").read_text().split()) == ["1", "1", "2", "2", "3", "3"]
+    assert done.summary["reruns"] == 6
 
 
 class Locked(Exception):

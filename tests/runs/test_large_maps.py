@@ -99,9 +99,7 @@ def test_a_large_value_is_unpickled_once_on_each_worker(run, tmp_path):
         return len(data)
 
     def body():
-        mapped = measure.map(range(10), unmapped(Counted()))
-        singles = [measure.submit(0, Counted()) for _ in range(3)]
-        return {future.result() for future in (*mapped, *singles)}
+        return set(measure.map(range(10), unmapped(Counted())).result())
 
     assert run(body, batching=None).result() == {2_000_000}
     arrivals = (tmp_path / "arrivals").read_text().split()

@@ -25,6 +25,7 @@ from prefect_hpcdask.calls.tracking import Tracking
 from prefect_hpcdask.settings.resolve import read_batching, read_gate
 
 Annotations = dict[str, BaseAnnotation]
+CONTEXTS_KEPT = 100  # on a worker, each subflow run has its own
 
 
 class CallBuilder:
@@ -38,6 +39,8 @@ class CallBuilder:
     def adopt_context(self, blob: Blob) -> None:
         """The current context came from this blob, so it need not be packed again."""
         self._contexts[self._context_key()] = (SettingsContext.get(), blob)
+        for key in list(self._contexts)[:-CONTEXTS_KEPT]:
+            self._contexts.pop(key, None)
 
     def submit(
         self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any, dependencies: Any
@@ -47,12 +50,11 @@ class CallBuilder:
         return call
 
     def map(self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any) -> Call:
-        static = dict(get_parameter_defaults(task.fn))
+        static: dict[str, Any] = {}
         columns: dict[str, Sequence[Any]] = {}
         annotations: Annotations = {}
         sources: dict[str, Iterable[Any]] = {}
         for name, value in explode_variadic_parameter(task.fn, parameters).items():
-            static.pop(name, None)
             if isinstance(value, PrefectFuture | State):
                 # Its length is the map's, so it must be waited for.
                 sources[name] = collect_task_run_inputs_sync(value, max_depth=0)
@@ -96,7 +98,8 @@ class CallBuilder:
             raise RuntimeError("HPCDaskTaskRunner takes work only inside a flow run.")
         asked = current_options()
         batching = read_batching(asked["batching"]) if "batching" in asked else self._rules.batching
-        tags = frozenset(task.tags) | TagsContext.get().current_tags
+        inherited = frozenset(TagsContext.get().current_tags)
+        tags = inherited.union(task.tags)
         route = choose_route(task.name, self._rules.pools, asked.get("pool"), tags, batching.size)
         pool = self._rules.pools[route.pool]
         gate = pool.gate if size is not None and not context.detached else None
@@ -111,12 +114,16 @@ class CallBuilder:
             task.name,
             task.task_key,
             tags,
+            inherited,
             context.log_prints,
             persist,
             tracked,
         )
         if isinstance(wait_for, Iterable) and not isinstance(wait_for, Sequence | dict):
             wait_for = list(wait_for)
+        # Workers take defaults from the function, so that a sentinel stays itself.
+        defaults = get_parameter_defaults(task.fn)
+        static = {k: v for k, v in static.items() if k not in defaults or v is not defaults[k]}
         packer = Packer(task.name, self._run_tag)
         call = Call(
             id=new_call_id(),
@@ -132,6 +139,7 @@ class CallBuilder:
             why_tracked=why,
         )
         call.argument_bytes, call.dask_futures = packer.bytes_per_item, packer.dask_futures
+        call.holds = packer.holds
         waited = {} if wait_for is None else {"wait_for": wait_for}
         lineage.link(call, task, context, static | waited, columns)
         return call

@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
     name: str
     task_key: str
     tags: frozenset[str]
+    inherited_tags: frozenset[str]  # from `with tags(...)`; only these pass on to its children
     log_prints: bool
     persist: bool
     tracked: bool
@@ -80,6 +81,8 @@ class Call:
     assets: dict[int, Any] = field(default_factory=dict)
     parent: ItemId | None = None
     dask_futures: list[Any] = field(default_factory=list)  # kept, or Dask would free them
+    # Its inputs' futures, which a generator would drop before the call is queued.
+    holds: set[Any] = field(default_factory=set)
 
     def shared_inputs(self) -> list[ItemId]:
         packed = [cell for cell in (*self.static.values(), self.wait_for) if type(cell) is Packed]

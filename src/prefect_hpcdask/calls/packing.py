@@ -24,7 +24,8 @@ from prefect_hpcdask.calls.call import Aligned, Column, Plain
 from prefect_hpcdask.calls.cells import ATOMS, SCALARS, TEXTS, Blob, Cell, ItemId, Packed
 from prefect_hpcdask.calls.exceptions import describe
 from prefect_hpcdask.errors import TransferError
-from prefect_hpcdask.futures import FutureList, ItemFuture
+from prefect_hpcdask.futures import FutureList, Hold, ItemFuture
+from prefect_hpcdask.private.prefect import without_bound_instance
 
 BLOB_BYTES = 50_000
 IMMUTABLE = ATOMS | {PosixPath, PurePosixPath}
@@ -39,7 +40,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is CodeType:
             # Later versions of the format depend on reference counts, so equal code would differ.
             return marshal.loads, (marshal.dumps(obj, 2),)
-        return super().reducer_override(obj)
+        return without_bound_instance(obj, super().reducer_override(obj))
 
 
 def pack_task(task: Task[..., Any]) -> Blob:
@@ -67,17 +68,20 @@ class Packer(CodePickler):
         self._inputs: list[ItemId] = []
         self._annotated = False
         self.dask_futures: list[distributed.Future[Any]] = []
+        self.holds: set[Hold] = set()
         self.bytes_per_item = 0
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is ItemFuture and obj.hold.results.source.run_tag == self._run_tag:
+            self.holds.add(obj.hold)
             self._inputs.append((obj.hold.results.call, obj.index))
             return _take_input, (len(self._inputs) - 1,)
         if isinstance(obj, PrefectFuture):  # another runner's
             obj.wait()
             return _same, (obj.state,)
         if isinstance(obj, distributed.Future):
-            distributed.wait(obj)
+            if not obj.done():
+                obj.exception()  # waits, and fetches no result
             self.dask_futures.append(obj)
             return _take_dask_value, (obj.key,)
         if isinstance(obj, BaseAnnotation):
@@ -118,6 +122,7 @@ class Packer(CodePickler):
                 return Plain(values)
             hold = values.hold if isinstance(values, FutureList) else None
             if hold and hold.results.source.run_tag == self._run_tag:
+                self.holds.add(hold)
                 return Aligned(hold.results.call)
             if (size := _immutable_size(values)) is not None:
                 self.bytes_per_item += size

@@ -69,7 +69,7 @@ class Results:
         self.unfinished = size
         self.started: set[int] = set()  # unfinished items that may have a task run
         self.error: HPCDaskError | None = None  # the cluster's, which ended some of its items
-        self.given_up = False  # the flow stopped waiting for it
+        self._abandoned: set[int | None] = set()  # waits that ended before their items did
         self._changed = threading.Condition()
         self._callbacks: dict[int, list[tuple[Any, Callable[[], None], bool]]] = {}
 
@@ -94,6 +94,11 @@ class Results:
             else:
                 self.source.run_callback(callback)
 
+    @property
+    def given_up(self) -> bool:
+        """The flow stopped waiting for an item that is still unfinished."""
+        return not all(map(self.is_done, list(self._abandoned)))
+
     def is_done(self, index: int | None) -> bool:
         return not self.unfinished if index is None else self.outcomes[index] is not PENDING
 
@@ -102,7 +107,7 @@ class Results:
         if not self.is_done(index):
             self.source.about_to_wait()
             if not wait_until(lambda seconds: self._wait_briefly(index, seconds), timeout):
-                self.given_up = True
+                self._abandoned.add(index)
                 return False
         if self.error and (index is None or self._ended_by_error(index)):
             self.source.error_was_raised()
@@ -123,7 +128,7 @@ class Results:
     def forget_callback(self, index: int, key: Any) -> None:
         with self._changed:
             if index in self._callbacks:
-                self.given_up = True
+                self._abandoned.add(index)
                 self._callbacks[index] = [e for e in self._callbacks[index] if e[0] is not key]
 
     def _wait_briefly(self, index: int | None, seconds: float) -> bool:

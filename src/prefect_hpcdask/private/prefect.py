@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from prefect._flow_run_suspension import raise_if_flow_run_suspension_requested
@@ -40,3 +41,14 @@ class FutureBase(PrefectFuture[R]):
 def state_result(state: State[Any], raise_on_failure: bool) -> Any:
     """`state.result`, which would otherwise return a coroutine in an async flow."""
     return state.result(raise_on_failure=raise_on_failure, _sync=True)  # type: ignore[call-overload]
+
+
+def without_bound_instance(obj: Any, reduced: Any) -> Any:
+    """Prefect leaves a method's last instance on its function. It travels as `self` already."""
+    if not isinstance(obj, FunctionType) or not hasattr(obj, "__prefect_self__"):
+        return reduced
+    if reduced is NotImplemented:
+        return reduced
+    make, arguments, (attributes, slots), *rest = reduced
+    kept = {name: value for name, value in attributes.items() if name != "__prefect_self__"}
+    return make, arguments, (kept, slots), *rest

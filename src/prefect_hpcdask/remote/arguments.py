@@ -41,7 +41,7 @@ class Arguments:
         return self._unpickle_once(key, pickle.loads, f"The task {name}")
 
     def load(self, name: str, cell: Cell, keep: list[Shared] | None = None) -> Argument:
-        """Large results are held in `keep`, if given, for other items to use."""
+        """With `keep`, large values are shared between items, and results are held in it."""
         if type(cell) is not Packed:
             return self._input(cell, keep)
         inputs = [self._input(upstream, keep) for upstream in cell.inputs]
@@ -53,7 +53,7 @@ class Arguments:
 
         if not isinstance(cell.data, Blob):
             value = _explaining(loads, cell.data, what)
-        elif inputs:
+        elif inputs or keep is None:
             value = _explaining(loads, self._blob(cell.data.key), what)
         else:
             value = self._unpickle_once(cell.data.key, loads, what)
@@ -91,10 +91,10 @@ class Arguments:
         store = self._agent.store
         with self._lock:
             try:
-                return store.unpickled[key]
+                return store.unpickled[key][what]
             except KeyError:
                 value = _explaining(loads, self._blob(key), what)
-            self._agent.wait_for(store.keep_unpickled(key, value))
+            self._agent.wait_for(store.keep_unpickled(key, what, value))
             return value
 
 

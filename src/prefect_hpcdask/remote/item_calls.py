@@ -15,7 +15,11 @@ from prefect.context import AssetContext, FlowRunContext
 from prefect.exceptions import UpstreamTaskError
 from prefect.task_engine import run_task_async, run_task_sync
 from prefect.utilities.annotations import quote
-from prefect.utilities.callables import collapse_variadic_parameters, parameters_to_args_kwargs
+from prefect.utilities.callables import (
+    collapse_variadic_parameters,
+    get_parameter_defaults,
+    parameters_to_args_kwargs,
+)
 from prefect.utilities.engine import resolve_inputs_sync
 
 from prefect_hpcdask.calls.cells import Blob, Packed, Stated
@@ -44,6 +48,8 @@ class ItemCalls:
         self._kept: list[Shared] = []
         self._static: tuple[PartSpec, dict[str, Argument]] | None = None
         self._signature = inspect.signature(task.fn).parameters
+        defaults = get_parameter_defaults(task.fn)
+        self._defaults = {name: Argument(value, False) for name, value in defaults.items()}
         stack.callback(loader.linger, self._kept)
         self._loop = None
         if task.isasync:
@@ -149,7 +155,8 @@ class ItemCalls:
             keep = self._kept if part.columns else None
             cells = {**part.static, **({WAIT_FOR: part.wait_for} if part.wait_for else {})}
             self._static = None
-            self._static = part, {k: self._loader.load(k, cell, keep) for k, cell in cells.items()}
+            given = {name: self._loader.load(name, cell, keep) for name, cell in cells.items()}
+            self._static = part, self._defaults | given
         return self._static[1]
 
     def _collapse(self, parameters: dict[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,9 @@ class Nested:
         self._results: dict[int, Results] = {}
 
     def submit(self, call: Call, results: Results) -> Hold:
+        inputs, call.holds = call.holds, set()
         self.agent.soon(self._send, call, results)
+        del inputs  # only now may they be dropped
         return Hold(results, lambda dropped: self.agent.soon(self._drop, dropped))
 
     def receive(self, message: messages.NestedOutcomes) -> None:

@@ -26,7 +26,8 @@ class Store:
         self._worker = worker
         self._send_frame = send_frame
         self._blobs: dict[str, asyncio.Future[bytes]] = {}
-        self.unpickled: dict[str, Any] = {}  # by the blob's key, for as long as it is in use
+        # By the blob's key and what it is used as, for as long as the blob is in use.
+        self.unpickled: dict[str, dict[str, Any]] = {}
 
     async def blob(self, key: str) -> bytes:
         if key not in self._blobs:
@@ -34,14 +35,17 @@ class Store:
             self._send_frame("want", key)
         return await self._blobs[key]
 
+    def has_blob(self, key: str) -> bool:
+        return key in self._blobs
+
     def receive_blob(self, key: str, data: bytes) -> None:
         if (future := self._blobs.get(key)) and not future.done():
             future.set_result(data)
 
-    async def keep_unpickled(self, key: str, value: Any) -> None:
+    async def keep_unpickled(self, key: str, use: str, value: Any) -> None:
         """Once there is a value, its pickle would only double the memory."""
         if self._blobs.pop(key, None):
-            self.unpickled[key] = value
+            self.unpickled.setdefault(key, {})[use] = value
 
     def forget_blob(self, key: str) -> None:
         self.unpickled.pop(key, None)

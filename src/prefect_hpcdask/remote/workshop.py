@@ -59,12 +59,18 @@ class Workshop:
             "task_run_assets": {},
         }
         running_batch.set(RunningBatch(self.nested, spec, cursor))
-        with shared.model_copy(update=own), TagsContext(current_tags=set(spec.recipe.tags)):
+        with (
+            shared.model_copy(update=own),
+            TagsContext(current_tags=set(spec.recipe.inherited_tags)),
+        ):
             batch.run()
 
     def _context(self, key: str) -> contextvars.Context:
         with self._lock:
             if key not in self._contexts:
+                for old in [old for old in self._contexts if not self._agent.store.has_blob(old)]:
+                    finished, stack = self._contexts.pop(old)
+                    finished.run(stack.close)
                 context = contextvars.Context()
                 self._contexts[key] = context, context.run(self._enter, key)
             context = contextvars.copy_context()  # Dask's, which tells a task its worker

@@ -12,6 +12,7 @@ from typing import Any
 
 from prefect_hpcdask import wording
 from prefect_hpcdask.backends.base import Backend, Endpoint
+from prefect_hpcdask.calls import outcomes
 from prefect_hpcdask.calls.call import Call
 from prefect_hpcdask.calls.results import Results
 from prefect_hpcdask.core import commands, events, ledger
@@ -98,7 +99,13 @@ class Control:
         self.tasks.start(self._tick())
 
     def add_call(self, call: Call, results: Results, owner: str | None = None) -> None:
-        group = self.workload.add(call, results, owner)
+        try:
+            group = self.workload.add(call, results, owner)
+        except Exception as error:
+            self._fail_on_bug(error)
+            results.error = self.error
+            results.put(range(call.size), [outcomes.crashed(self.error or error)] * call.size)
+            return
         if self.teardown.items_ended:
             self.batches.end_items(commands.EndItems(group, range(group.size), self.error))
         else:
@@ -119,7 +126,7 @@ class Control:
             await asyncio.sleep(0.05)
         return self._endpoint
 
-    async def finish_work(self) -> None:
+    async def finish_work(self, within: float) -> None:
         """The flow has completed. See through what it submitted and did not give up on."""
 
         def awaited() -> int:
@@ -129,7 +136,8 @@ class Control:
         if items := awaited():
             left = wording.count(items, "item")
             self.say("info", f"The flow has returned with {left} unfinished. Waiting for them.")
-        while awaited() and not self.closing:
+        deadline = self.now() + within
+        while awaited() and not self.closing and self.now() < deadline:
             await asyncio.sleep(0.1)
         held = [group for group in self.workload.held.values() if not group.call.owner]
         try:

@@ -54,7 +54,7 @@ class LargeResults:
         group = control.workload.held[call]
         while True:
             outcome = group.call.results.outcomes[index]
-            if not is_completed(outcome) and outcome.type in ("CRASHED", "CANCELLED"):
+            if not is_completed(outcome) and type(outcome.value) not in (Stored, Saved):
                 raise control.error or ClusterError(
                     f"The result of {group.label(index)} was lost with its worker, and could not "
                     f"be computed again: {outcome.message}"
@@ -88,6 +88,8 @@ class LargeResults:
     async def save_all(self, groups: Sequence[Group]) -> None:
         for group in groups:
             for index in sorted(group.stored | group.absent):
+                if not group.held:
+                    break
                 await self._save(group, index, await self.fetch(group.call.call.id, index))
 
     async def _save(self, group: Group, index: int, data: bytes) -> None:

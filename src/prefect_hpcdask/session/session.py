@@ -3,8 +3,10 @@
 import asyncio
 import concurrent.futures
 import gc
+import math
 import secrets
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -58,7 +60,9 @@ class Session:
     def submit(self, call: Call) -> Hold:
         control = self._started()
         results = Results(call.id, call.size, self)
+        inputs, call.holds = call.holds, set()
         self._soon(control.add_call, call, results)
+        del inputs  # only now may they be dropped
         return Hold(results, lambda dropped: self._soon(control.drop_call, dropped))
 
     def endpoint(self) -> Endpoint:
@@ -110,7 +114,7 @@ class Session:
         try:
             if state and state.is_completed():
                 gc.collect()  # so that only the futures that really outlive the flow are saved
-                self._wait_for(control.finish_work())
+                self._wait_for(control.finish_work(self._time_left()))
         except BaseException:
             state = None
             raise
@@ -124,6 +128,10 @@ class Session:
         if unseen:
             self._context.client.set_flow_run_state(self.flow_run_id, state, force=True)  # type: ignore[arg-type]
             raise unseen
+
+    def _time_left(self) -> float:
+        timeout = self._context.flow and self._context.flow.timeout_seconds
+        return self._context.start_time.timestamp() + timeout - time.time() if timeout else math.inf
 
     def _started(self) -> Control:
         with self._lock:

@@ -58,7 +58,7 @@ class Workload:
         shared, own = call.shared_inputs(), call.own_inputs()
         inputs = {item[0] for items in (shared, *own.values()) for item in items}
         upstream = {known: self.held[known] for known in inputs.union(call.aligned_calls())}
-        work = Work(call, results, upstream, self._intern_blobs(call), owner)
+        work = Work(call, results, upstream, self._intern_blobs(call, owner), owner)
         parent = self.unfinished.get(call.parent[0]) if call.parent else None
         before = [*upstream.values(), *([parent] if parent else [])]
         tally, first_index = self._counts.add(call)
@@ -125,10 +125,11 @@ class Workload:
             )
         return lane
 
-    def _intern_blobs(self, call: Call) -> list[Blob]:
+    def _intern_blobs(self, call: Call, owner: str | None) -> list[Blob]:
         """Keep one copy of equal blobs, and leave only their names in the call."""
         task, context = map(self._intern, call.blobs)
-        self._contexts[context.key] = context  # workers refer to it by name alone
+        if owner is None:  # the flow's own, which is sent once however large it is
+            self._contexts[context.key] = context
         if task not in self._recent_blobs and len(task.data or b"") < RECENT_BLOB_BYTES:
             self._recent_blobs.append(task)
         blobs, call.blobs = [task, context], []
