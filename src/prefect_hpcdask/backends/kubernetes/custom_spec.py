@@ -16,8 +16,14 @@ _LARGEST_FILE = 1_000_000
 _MOST_VALUES = 20_000
 _DEEPEST = 40
 # The parts that we read or add to. Kubernetes checks the rest.
-_METADATA = {"labels": {}, "annotations": {}}
-_CONTAINER = {"command": [], "args": [], "env": [{}], "ports": [{}], "volumeMounts": [{}]}
+_METADATA: dict[str, Any] = {"labels": {}, "annotations": {}}
+_CONTAINER: dict[str, Any] = {
+    "command": [],
+    "args": [],
+    "env": [{}],
+    "ports": [{}],
+    "volumeMounts": [{}],
+}
 _POD = {
     "containers": [_CONTAINER],
     "initContainers": [_CONTAINER],
