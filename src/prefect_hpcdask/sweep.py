@@ -18,8 +18,8 @@ from prefect.exceptions import PrefectException
 from prefect.logging.loggers import flow_run_logger
 from prefect.settings import get_current_settings
 
-from prefect_hpcdask.backends.base import QueueError
-from prefect_hpcdask.backends.batch.queue import TAG, Entry
+from prefect_hpcdask.backends.base import TAG, QueueError
+from prefect_hpcdask.backends.batch.queue import Entry
 from prefect_hpcdask.backends.batch.removal import queued
 from prefect_hpcdask.backends.batch.run_files import RunRecord, records
 from prefect_hpcdask.backends.batch.schedulers import SCHEDULERS

@@ -1,5 +1,6 @@
 """What the session needs from a back end. Every method may block; none runs on the event loop."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,9 +14,16 @@ if TYPE_CHECKING:
     from prefect_hpcdask.settings.resolved import RunSettings
 
 
+TAG = r"hpcdask-[0-9a-f]{10}"
+
+
+def new_tag() -> str:
+    return f"hpcdask-{secrets.token_hex(5)}"
+
+
 @dataclass(frozen=True)
 class RunIdentity:
-    tag: str  # "hpcdask-" and 10 hex digits, new for each attempt; jobs are named TAG-NUMBER
+    tag: str  # new for each attempt; jobs are named TAG-NUMBER
     flow_run_id: str | None = None
     api_url: str | None = None  # without credentials; None for a temporary server
 

@@ -90,7 +90,6 @@ class LocalBackend(Backend):
         self._directory: Path | None = None
         self._jobs: dict[str, LocalJob] = {}
         self._connection: dict[str, Any] = {}
-        self._profiling = settings.performance_report_path is not None
         self._lock = threading.Lock()
         self._closed = False
 
@@ -117,7 +116,7 @@ class LocalBackend(Backend):
                 given = local_options.for_scheduler(kwargs)
                 options = scheduler_options(given, kwargs.get("protocol"), security)
                 clean_up = functools.partial(shutil.rmtree, directory, ignore_errors=True)
-                orders = SchedulerOrders(options, self._profiling, clean_up)
+                orders = SchedulerOrders(options, self.settings.profiling, clean_up)
                 scheduler = self.scheduler = SchedulerProcess(orders, directory / "scheduler.log")
             except OSError as error:
                 raise ClusterError(f"The Dask scheduler did not start: {error}") from error
@@ -129,7 +128,7 @@ class LocalBackend(Backend):
         with self._lock:
             if self._closed or self.scheduler is None:
                 raise SubmitError("The Dask scheduler is not running.")
-            orders = (self.scheduler.contact_address, options, self._profiling)
+            orders = (self.scheduler.contact_address, options, self.settings.profiling)
             try:
                 self._jobs[job] = LocalJob(orders, self._least_used_gpus(pool))
             except OSError as error:

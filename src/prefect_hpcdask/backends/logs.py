@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
-# Dask's tracebacks are long enough to push their first cause out of sight.
 _FRAMES = re.compile(r'^  File ".*\n(?:    .*\n)*', re.MULTILINE)
 _LINES = 20
 _LINE_LENGTH = 400
@@ -21,9 +20,14 @@ def read_end(path: Path, size: int = 32_768) -> str:
         return ""
 
 
+def without_frames(text: str) -> str:
+    """Dask's tracebacks are long enough to push their first cause out of sight."""
+    return _FRAMES.sub("", text)
+
+
 def quote_end(sentence: str, text: str) -> str:
     """The sentence and the text's last lines, indented; or "" if there are none."""
-    lines = [_ESCAPES.sub("", line).rstrip() for line in _FRAMES.sub("", text).splitlines()]
+    lines = [_ESCAPES.sub("", line).rstrip() for line in without_frames(text).splitlines()]
     last = [f"    {line[:_LINE_LENGTH]}" for line in lines if line][-_LINES:]
     return "\n".join([sentence, *last]) if last else ""
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import platform
-import secrets
 import socket
 import sys
 import time
@@ -17,7 +16,7 @@ from distributed import Client
 
 from prefect_hpcdask import wording
 from prefect_hpcdask.backends import create_backend
-from prefect_hpcdask.backends.base import Endpoint, QueueError, RunIdentity, SubmitError
+from prefect_hpcdask.backends.base import Endpoint, QueueError, RunIdentity, SubmitError, new_tag
 from prefect_hpcdask.cli.trial_code import CodeToImport, import_on_worker
 from prefect_hpcdask.core.jobs import Cause, Ended, Held, JobStatus, Pending, Running
 from prefect_hpcdask.errors import ClusterError
@@ -41,7 +40,7 @@ class Trial:
         self, settings: RunSettings, pool: str, code: CodeToImport | None, timeout: float
     ) -> None:
         self._settings, self._pool, self._code, self._timeout = settings, pool, code, timeout
-        tag = f"hpcdask-{secrets.token_hex(5)}"
+        tag = new_tag()
         self._backend = create_backend(_with_short_pool(settings, pool), RunIdentity(tag))
         self._job = f"{tag}-1"
         self._managed = settings.pools[pool].plan.managed

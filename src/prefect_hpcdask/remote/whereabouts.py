@@ -1,11 +1,10 @@
 """Tells a worker how close it is to the flow: the same process, the same loopback, or neither."""
 
 import os
-import socket
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+from prefect_hpcdask.namespaces import namespace_id
 
 # Process ids repeat between containers; this does not.
 _INTERPRETER = uuid.uuid4().hex
@@ -18,11 +17,7 @@ class Whereabouts:
 
     @classmethod
     def here(cls) -> "Whereabouts":
-        loopback = [socket.gethostname()]
-        with suppress(OSError):
-            loopback.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-            loopback.append(os.readlink("/proc/self/ns/net"))
-        return cls(process=f"{_INTERPRETER}-{os.getpid()}", loopback=" ".join(loopback))
+        return cls(process=f"{_INTERPRETER}-{os.getpid()}", loopback=namespace_id("net"))
 
     def is_this_process(self) -> bool:
         return self.process == self.here().process

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import gc
 import math
-import secrets
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -17,7 +16,7 @@ from prefect.settings import get_current_settings
 from prefect.states import Failed
 
 from prefect_hpcdask.backends import create_backend
-from prefect_hpcdask.backends.base import Endpoint, RunIdentity
+from prefect_hpcdask.backends.base import Endpoint, RunIdentity, new_tag
 from prefect_hpcdask.calls.builder import CallBuilder
 from prefect_hpcdask.calls.call import Call, Rules
 from prefect_hpcdask.calls.results import Results, call_and_log, wait_until
@@ -46,7 +45,7 @@ class Session:
         self._settings = settings
         self._context = context
         self._flow_run = context.flow_run
-        self.run_tag = f"hpcdask-{secrets.token_hex(5)}"
+        self.run_tag = new_tag()
         self.flow_run_id = context.flow_run.id
         self.client_kwargs = dict(settings.client_kwargs)
         self._rules = Rules({n: pool.plan for n, pool in settings.pools.items()}, settings.batching)

@@ -44,3 +44,7 @@ class RunSettings:
     @property
     def default_pool(self) -> PoolSettings:
         return self.pools[DEFAULT_POOL]
+
+    @property
+    def profiling(self) -> bool:
+        return self.performance_report_path is not None

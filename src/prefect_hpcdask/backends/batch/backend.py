@@ -22,7 +22,7 @@ from prefect_hpcdask.backends.base import (
 )
 from prefect_hpcdask.backends.batch.dialect import JobFiles
 from prefect_hpcdask.backends.batch.pbs import PBSProQueue
-from prefect_hpcdask.backends.batch.queue import MaybeSubmitted, Queue
+from prefect_hpcdask.backends.batch.queue import MaybeSubmitted, Queue, not_on_path
 from prefect_hpcdask.backends.batch.removal import SWEEP, remove_by_tag
 from prefect_hpcdask.backends.batch.run_files import LOGS, RunRecord, state_directory
 from prefect_hpcdask.backends.batch.schedulers import SCHEDULERS
@@ -63,7 +63,7 @@ class BatchBackend(Backend):
     def describe(self, pool: str) -> str:
         security = keys.plan_security(self._kwargs.get("security"), self.directory)
         protocol = self._scheduler_options(security)["protocol"]
-        contact = Contact(f"{protocol}://SCHEDULER:PORT", security, self._profiling)
+        contact = Contact(f"{protocol}://SCHEDULER:PORT", security, self.settings.profiling)
         job = f"{self.run.tag}-1"
         files = self._files(job, pool, contact)
         script, description = self._script(pool).render(job, files, contact)
@@ -81,10 +81,7 @@ class BatchBackend(Backend):
             self.describe(pool)  # so that no pool's mistake shows only hours into the run
         queue = self._new_queue()
         if not shutil.which(queue.submit_command[0]):
-            raise ClusterError(
-                f"{queue.submit_command[0]} is not on this machine's PATH. Run the flow where "
-                f"{self.label} accepts jobs, such as a login node, or choose another cluster_class."
-            )
+            raise ClusterError(not_on_path(queue.submit_command[0], self.label))
         security = keys.plan_security(self._kwargs.get("security"), self.directory)
         with self._changed:
             if self._closed:
@@ -92,13 +89,13 @@ class BatchBackend(Backend):
             self._watcher = Watcher(queue, self.run.tag, self._read_log)
             orders = SchedulerOrders(
                 self._scheduler_options(security),
-                self._profiling,
+                self.settings.profiling,
                 self._create_files(queue).clean_up_after_death,
                 self._kwargs.get("scheduler_cls"),
             )
             scheduler = self.scheduler = SchedulerProcess(orders, self._scheduler_log)
         endpoint = scheduler.wait_until_up(say, login_node=True)
-        self._contact = Contact(scheduler.contact_address, security, self._profiling)
+        self._contact = Contact(scheduler.contact_address, security, self.settings.profiling)
         return endpoint
 
     def submit(self, job: str, pool: str) -> str:
@@ -242,10 +239,6 @@ class BatchBackend(Backend):
     @property
     def _kwargs(self) -> Mapping[str, Any]:
         return self._script(DEFAULT_POOL).kwargs
-
-    @property
-    def _profiling(self) -> bool:
-        return self.settings.performance_report_path is not None
 
     @property
     def _scheduler_log(self) -> Path:

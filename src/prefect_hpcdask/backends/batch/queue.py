@@ -20,7 +20,6 @@ from prefect_hpcdask.backends.base import QueueError, SubmitError
 from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus, Pending
 from prefect_hpcdask.wording import duration
 
-TAG = r"hpcdask-[0-9a-f]{10}"
 TIMEOUT = 60.0
 _IDS_A_COMMAND = 500
 
@@ -55,6 +54,12 @@ class Answer:
     def words(self) -> str:
         said = (self.err.strip() or self.out.strip())[-1500:]
         return said or logs.how_it_ended(self.status)
+
+    def failed(self, harmless: str | None) -> bool:
+        """A failure whose every line matches `harmless` is none."""
+        lines = (self.err.strip() or self.out.strip()).splitlines()
+        excused = harmless and lines and all(re.search(harmless, line, re.I) for line in lines)
+        return bool(self.status) and not excused
 
 
 @dataclass
@@ -122,9 +127,7 @@ class Queue(ABC):
         failures = []
         for start in range(0, len(valid), _IDS_A_COMMAND):
             answer = self.run([*self.cancel_command, *valid[start : start + _IDS_A_COMMAND]])
-            lines = (answer.err.strip() or answer.out.strip()).splitlines()
-            harmless = lines and all(re.search(self.already_gone, line, re.I) for line in lines)
-            if answer.status and not harmless:
+            if answer.failed(self.already_gone):
                 failures.append(answer.words)
         if failures:
             raise QueueError(f"{self.cancel_command[0]} failed: {failures[0]}")
@@ -133,11 +136,9 @@ class Queue(ABC):
         return shlex.join([*self.cancel_command, *sorted(ids)])
 
     def ask(self, program: str, *arguments: str, harmless: str | None = None) -> str:
-        """A query's output. A failure whose every line matches `harmless` is none."""
+        """A query's output."""
         answer = self.run([self._beside_submit(program), *self.options, *arguments])
-        lines = (answer.err.strip() or answer.out.strip()).splitlines()
-        excused = harmless and lines and all(re.search(harmless, line, re.I) for line in lines)
-        if answer.status and not excused:
+        if answer.failed(harmless):
             raise QueueError(f"{program} failed: {answer.words}")
         return answer.out
 
@@ -152,10 +153,7 @@ class Queue(ABC):
                 start_new_session=True,  # Ctrl-C must not cut a submission or a cancellation
             )
         except (FileNotFoundError, PermissionError):
-            raise NotInstalled(
-                f"{command[0]} is not on this machine's PATH. Run the flow where {self.label} "
-                "accepts jobs, such as a login node, or choose another cluster_class."
-            ) from None
+            raise NotInstalled(not_on_path(command[0], self.label)) from None
         except OSError as error:
             raise QueueError(f"{command[0]} could not be run: {error}") from None
         try:
@@ -209,3 +207,10 @@ def exited(status: int, signal_number: int = 0) -> Ended:
 
 def unreadable(program: str, output: str) -> QueueError:
     return QueueError(f"{program} printed something unexpected: {output.strip()[:300]!r}")
+
+
+def not_on_path(program: str, label: str) -> str:
+    return (
+        f"{program} is not on this machine's PATH. Run the flow where {label} "
+        "accepts jobs, such as a login node, or choose another cluster_class."
+    )

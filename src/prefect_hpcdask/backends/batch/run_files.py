@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,10 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from prefect_hpcdask.backends.base import Leftovers
-from prefect_hpcdask.backends.batch.queue import TAG, Queue
+from prefect_hpcdask.backends.base import TAG, Leftovers
+from prefect_hpcdask.backends.batch.queue import Queue
 from prefect_hpcdask.backends.batch.removal import remove_by_tag
 from prefect_hpcdask.backends.batch.schedulers import SCHEDULERS
+from prefect_hpcdask.namespaces import namespace_id
 
 VERSION = 1
 LOGS = "logs"
@@ -25,15 +25,6 @@ LOGS = "logs"
 def state_directory() -> Path:
     base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(base, "prefect-hpcdask").absolute()
-
-
-def process_space() -> str:
-    """Equal for two processes only if a process id means the same to both."""
-    parts = [socket.gethostname()]
-    with suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-        parts.append(os.readlink("/proc/self/ns/pid"))
-    return " ".join(parts)
 
 
 def _start_of(pid: int) -> float:
@@ -54,7 +45,7 @@ class RunRecord:
     options: list[str]
     directory: str
     closed: bool = False  # the run has ended, though its process may live on
-    process_space: str = field(default_factory=process_space)
+    process_space: str = field(default_factory=lambda: namespace_id("pid"))
     pid: int = field(default_factory=os.getpid)
     pid_started: float = field(default_factory=lambda: _start_of(os.getpid()))
     version: int = VERSION
@@ -76,7 +67,7 @@ class RunRecord:
     def owner_alive(self) -> bool | None:
         if self.closed:
             return False
-        if self.process_space != process_space():
+        if self.process_space != namespace_id("pid"):
             return None
         try:
             dead = psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE

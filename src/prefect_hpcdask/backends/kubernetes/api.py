@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import httpx
 
+from prefect_hpcdask.backends.logs import without_frames
 from prefect_hpcdask.errors import ClusterError
 
 Object = dict[str, Any]
@@ -18,8 +18,6 @@ Object = dict[str, Any]
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _REQUEST_TIMEOUT = 20.0
 _WATCH_SECONDS = 30
-# Dask wraps the error that stops it, and the frames would push that error out of a log's tail.
-_FRAME = re.compile(r'^  File ".*\n(?:    .*\n)*', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ class Api:
     def log(self, pod: str, container: str, *, previous: bool = False) -> str:
         params = {"container": container, "tailLines": 200, "previous": previous}
         text = self._send("GET", f"{PODS.path(self.namespace)}/{pod}/log", params=params).text
-        lines = [line for line in _FRAME.sub("", text).splitlines() if line.strip()]
+        lines = [line for line in without_frames(text).splitlines() if line.strip()]
         return "\n".join(f"    {line[:300]}" for line in lines[-15:])
 
     def pod_warnings(self) -> list[Object]:
