@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import Any
 
+from prefect_hpcdask.cli.profile_argument import add_profile_argument
 from prefect_hpcdask.core.plan import DEFAULT_POOL
 
 
@@ -15,12 +16,7 @@ def register(subparsers: Any) -> None:
         description="Submit one short job, report each step from the queue to the Prefect API, "
         "and clean up.",
     )
-    parser.add_argument(
-        "profile",
-        nargs="?",
-        metavar="FILE",
-        help="a profile's path or name (default: what a bare HPCDaskTaskRunner() would use)",
-    )
+    add_profile_argument(parser)
     parser.add_argument(
         "--import",
         dest="code",

@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from prefect_hpcdask.cli.profile_argument import add_profile_argument
+
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
@@ -12,12 +14,7 @@ def register(subparsers: Any) -> None:
         description="Show each setting with its source, jobs against workers, and the job script "
         "or manifest. Nothing is submitted, and the scheduler need not be installed.",
     )
-    parser.add_argument(
-        "profile",
-        nargs="?",
-        metavar="FILE",
-        help="a profile's path or name (default: what a bare HPCDaskTaskRunner() would use)",
-    )
+    add_profile_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 

@@ -24,8 +24,6 @@ _GPU_REQUEST = re.compile(
     r"|-gpu +\"?num=(\d+))",
     re.IGNORECASE,
 )
-# A keyword that would undo a stronger source's `memory` or `cores`.
-_OVERRIDES = {"job_mem": "memory", "mem": "memory", "job_cpu": "cores", "ncpus": "cores"}
 
 
 def batch_shape(
@@ -147,7 +145,7 @@ def _require(kwargs: Mapping[str, Any], backend: str, given: Settings) -> None:
 
 
 def _drop_stale_overrides(kwargs: dict[str, Any], given: Settings, notes: list[str]) -> None:
-    for override, key in _OVERRIDES.items():
+    for override, key in batch_keys.OVERRIDES.items():
         if override in kwargs and given[key].outranks(given[override]):
             del kwargs[override]
             notes.append(f"{given[override]} is not used, because {given[key]} comes first.")

@@ -10,6 +10,8 @@ from prefect_hpcdask.settings.setting import BadValue, Settings, plain_key
 OURS = ("launcher", "gpus", "walltime", "security")
 # One Dask scheduler serves every pool.
 WHOLE_CLUSTER = ("scheduler_options", "scheduler_cls", "security", "protocol", "name")
+# A keyword that would undo a stronger source's `memory` or `cores`.
+OVERRIDES = {"job_mem": "memory", "mem": "memory", "job_cpu": "cores", "ncpus": "cores"}
 _RENAMED = {
     "extra": "worker_extra_args",
     "env_extra": "job_script_prologue",

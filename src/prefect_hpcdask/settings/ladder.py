@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect_hpcdask import wording
 from prefect_hpcdask.core.plan import DEFAULT_POOL, GatePlan
+from prefect_hpcdask.settings.batch_keys import OVERRIDES
 from prefect_hpcdask.settings.resolved import PoolSettings
 from prefect_hpcdask.settings.setting import BadValue, Setting
 
@@ -90,8 +91,7 @@ def _with_memory(kwargs: Mapping[str, Any], memory: int, backend: str) -> dict[s
         from prefect_hpcdask.backends.kubernetes.settings import with_memory
 
         return dict(with_memory(kwargs, memory))
-    overrides = ("job_mem", "mem", "job_cpu", "ncpus")
-    result = {key: value for key, value in kwargs.items() if key not in overrides}
+    result = {key: value for key, value in kwargs.items() if key not in OVERRIDES}
     result |= {"cores": 1, "processes": 1, "memory": memory}
     if "resource_spec" in result:
         result["resource_spec"] = _resized(result["resource_spec"], memory, backend)

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from prefect_hpcdask.errors import SettingsError
 
 T = TypeVar("T")
-DEFAULT = "default"
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120

@@ -1,7 +1,6 @@
 """Checks `cluster_kwargs` for Kubernetes: KubeCluster's arguments, and some of our own."""
 
 import copy
-import difflib
 import math
 import re
 import shlex
@@ -21,6 +20,7 @@ from prefect_hpcdask.backends.kubernetes.quantities import (
     size_quantity,
 )
 from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings.setting import closest
 
 STOCK_IMAGE = "ghcr.io/dask/dask:latest"
 
@@ -119,8 +119,8 @@ def _shape(kwargs: dict[str, Any]) -> WorkerShape:
 def _unknown(key: str) -> SettingsError:
     if key in _ELSEWHERE:
         advice = _ELSEWHERE[key]
-    elif close := difflib.get_close_matches(key, _READERS, n=1):
-        advice = f"Did you mean {close[0]}?"
+    elif match := closest(key, _READERS, 0.6):
+        advice = f"Did you mean {match}?"
     else:
         advice = f"It takes {', '.join(sorted(_READERS))}."
     return SettingsError(f"{key} is not a setting of a Kubernetes cluster. {advice}")
