@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.core.plan import DEFAULT_POOL
-from prefect_hpcdask.report.story import HungryItem, Pool, Story
+from prefect_hpcdask.report.story import HungryItem, Pool, Story, lost_by_cause
 from prefect_hpcdask.report.text import in_pool, one_line, percent
 from prefect_hpcdask.wording import count, duration, size
 
@@ -140,7 +140,7 @@ def _bad_host(story: Story) -> Iterator[Advice]:
     if not story.lost_by_host:
         return
     [(host, lost)] = story.lost_by_host.most_common(1)
-    everywhere = sum(pool.lost.total() for pool in story.pools.values())
+    everywhere = lost_by_cause(story.pools.values()).total()
     joined = story.joined_by_host
     rate_elsewhere = (story.lost_by_host.total() - lost) / max(1, joined.total() - joined[host])
     if (

@@ -45,6 +45,10 @@ def plain(value: Any) -> Any:
     return plain(vars(value) if is_dataclass(value) else str(value))
 
 
+def without_time(entry: ledger.Entry) -> dict[str, Any]:
+    return {name: value for name, value in vars(entry).items() if name != "at"}
+
+
 class Archive:
     def __init__(self) -> None:
         self._place = 0

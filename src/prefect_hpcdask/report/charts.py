@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.report.document import Picture
-from prefect_hpcdask.report.story import Story, Worker
+from prefect_hpcdask.report.story import Story, Worker, lost_by_cause
 from prefect_hpcdask.report.svg import GREY, LEFT, MARGIN, RIGHT, Canvas, box, cross, short_number
 from prefect_hpcdask.report.text import cause_name
 from prefect_hpcdask.wording import count, duration
@@ -166,7 +166,7 @@ def _endings(story: Story) -> list[tuple[str, str, str]]:
         (None, len(story.connected)),
         (Cause.RETIRED, sum(pool.retired for pool in pools)),
     ]
-    lost = sum((pool.lost for pool in pools), Counter[str]())
+    lost = lost_by_cause(pools)
     tally += [(Cause(cause), number) for cause, number in lost.most_common()]
     return [
         (f"{number:,} {cause_name(cause.value) if cause else 'connected'}", COLOURS[cause], "box")

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect_hpcdask.core import ledger
 from prefect_hpcdask.core.jobs import Cause
-from prefect_hpcdask.report.archive import plain
+from prefect_hpcdask.report.archive import plain, without_time
 from prefect_hpcdask.report.floods import Allowance, Floods
 from prefect_hpcdask.report.story import Worker
 
@@ -44,7 +44,7 @@ class Events:
         for group in self._floods.release(now, everything=final):
             name, latest, _ = group[-1]
             workers = [worker for _, _, worker in group if worker]
-            details = _workers(workers) if workers else _details(latest)
+            details = _workers(workers) if workers else without_time(latest)
             events.append(Event(name, latest.at, plain({"count": len(group), **details})))
         return events
 
@@ -63,10 +63,6 @@ def _name(entry: ledger.Entry, left: Worker | None) -> str | None:
             retired = entry.cause is Cause.RETIRED
             return "hpcdask.worker.retired" if retired else "hpcdask.worker.lost"
     return None
-
-
-def _details(entry: ledger.Entry) -> dict[str, Any]:
-    return {name: value for name, value in vars(entry).items() if name != "at"}
 
 
 def _workers(workers: Sequence[Worker]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The ledger folded into what the views need. Its size does not grow with the run's length."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from prefect_hpcdask.core import ledger
@@ -64,6 +65,10 @@ class Pool:
     busy_seconds: float = 0.0  # likewise
     queue_waits: Sample[float] = field(default_factory=lambda: Sample(500))
     longest_queue_wait: float = 0.0
+
+
+def lost_by_cause(pools: Iterable[Pool]) -> Counter[str]:
+    return sum((pool.lost for pool in pools), Counter[str]())
 
 
 @dataclass

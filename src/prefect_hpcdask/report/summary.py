@@ -1,13 +1,12 @@
 """The story as plain JSON. It is stored in the run record, and the report is written from it."""
 
-from collections import Counter
 from statistics import median
 from typing import Any
 
 from prefect_hpcdask.report.advice import advise
-from prefect_hpcdask.report.archive import plain
+from prefect_hpcdask.report.archive import plain, without_time
 from prefect_hpcdask.report.maps import STATES, MapTotals
-from prefect_hpcdask.report.story import LISTED, Pool, Story
+from prefect_hpcdask.report.story import LISTED, Pool, Story, lost_by_cause
 from prefect_hpcdask.report.text import printable
 from prefect_hpcdask.report.verdict import verdict
 
@@ -24,7 +23,7 @@ def summarise(story: Story) -> Json:
             "state": story.ending.state if story.ending else None,
             "error": failure and {"type": failure.error, "message": failure.message},
             "seconds": story.now,
-            "cluster": story.cluster and _without_time(story.cluster),
+            "cluster": story.cluster and without_time(story.cluster),
             "workers": _workers(list(story.pools.values()), story.most_connected),
             "jobs": {
                 name: story.jobs[name]
@@ -35,7 +34,7 @@ def summarise(story: Story) -> Json:
             "reruns": sum(row.reruns for row in rows),
             "gate_wait": story.gate_wait(),
             "gates": list(story.gates),
-            "teardown": closed and _without_time(closed),
+            "teardown": closed and without_time(closed),
             "pools": {name: _pool(story, name) for name in story.pools},
             "maps": [_map(row) for row in rows],
             "losses": [worker.departure() for worker in story.losses],
@@ -58,12 +57,8 @@ def summarise(story: Story) -> Json:
     return summary
 
 
-def _without_time(entry: object) -> Json:
-    return {name: value for name, value in vars(entry).items() if name != "at"}
-
-
 def _workers(pools: list[Pool], most_connected: int) -> Json:
-    lost = sum((pool.lost for pool in pools), Counter[str]())
+    lost = lost_by_cause(pools)
     return {
         "joined": sum(pool.joined for pool in pools),
         "connected": sum(pool.connected for pool in pools),

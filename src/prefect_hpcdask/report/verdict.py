@@ -3,18 +3,16 @@
 The artifact's card shows only its start, so what matters most comes first.
 """
 
-from collections import Counter
-
 from prefect_hpcdask.report import status
 from prefect_hpcdask.report.maps import STATES
-from prefect_hpcdask.report.story import Story
+from prefect_hpcdask.report.story import Story, lost_by_cause
 from prefect_hpcdask.report.text import causes, one_line, percent, sentence, states
 from prefect_hpcdask.wording import count, duration
 
 
 def verdict(story: Story) -> str:
     parts = [_ended(story) if story.ending or story.failure else _under_way(story)]
-    if lost := sum((pool.lost for pool in story.pools.values()), Counter[str]()):
+    if lost := lost_by_cause(story.pools.values()):
         parts.append(f"{count(lost.total(), 'worker')} lost ({causes(lost)}).")
     if story.closed and story.closed.owned and not story.closed.confirmed:
         parts.append("Teardown not confirmed.")
