@@ -1,7 +1,9 @@
+import contextvars
 import inspect
 import pickle
 
 from prefect import futures, task
+from prefect.context import AsyncClientContext
 from prefect.states import Completed
 
 from prefect_hpcdask.calls.packing import pack_task
@@ -43,6 +45,13 @@ def test_a_state_gives_its_result_at_once():
 
 def test_no_suspension_is_requested_outside_a_flow():
     assert private.raise_if_suspension_requested() is None
+
+
+def test_a_lent_client_is_current_only_in_the_context_that_borrowed_it():
+    client, borrower = AsyncClientContext.model_construct(), contextvars.Context()
+    borrower.run(private.lend_async_client, client)
+    assert borrower.run(AsyncClientContext.get) is client
+    assert AsyncClientContext.get() is None
 
 
 class Model:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from prefect._flow_run_suspension import raise_if_flow_run_suspension_requested
 from prefect.client.schemas.objects import State
+from prefect.context import AsyncClientContext
 from prefect.futures import PrefectFuture
 
 R = TypeVar("R")
@@ -41,6 +42,11 @@ class FutureBase(PrefectFuture[R]):
 def state_result(state: State[Any], raise_on_failure: bool) -> Any:
     """`state.result`, which would otherwise return a coroutine in an async flow."""
     return state.result(raise_on_failure=raise_on_failure, _sync=True)  # type: ignore[call-overload]
+
+
+def lend_async_client(client: AsyncClientContext) -> None:
+    """Make a client that is open in another context the current one in this."""
+    AsyncClientContext.__var__.set(client)
 
 
 def without_bound_instance(obj: Any, reduced: Any) -> Any:

@@ -15,6 +15,8 @@ from prefect.task_engine import TaskRunTimeoutError
 from prefect.utilities.math import clamped_poisson_interval
 from prefect.utilities.timeout import timeout, timeout_async
 
+from prefect_hpcdask.private.prefect import lend_async_client
+
 
 class BatchLoop:
     """One event loop for a batch's async items, with one API client for them all."""
@@ -42,7 +44,7 @@ class BatchLoop:
     def run(self, work: Coroutine[Any, Any, Any]) -> Any:
         context = contextvars.copy_context()
         if self._client:
-            context.run(AsyncClientContext.__var__.set, self._client)
+            context.run(lend_async_client, self._client)
         return context.run(self._loop.run_until_complete, work)
 
     def __exit__(self, *exception: object) -> None:
