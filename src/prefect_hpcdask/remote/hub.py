@@ -19,9 +19,11 @@ from distributed.protocol.pickle import dumps
 
 from prefect_hpcdask import wording
 from prefect_hpcdask.core.jobs import Cause
+from prefect_hpcdask.remote.background import Tasks
 from prefect_hpcdask.remote.demand import AdaptiveTarget, Demand
-from prefect_hpcdask.remote.link import Link, Tasks
+from prefect_hpcdask.remote.link import Link
 from prefect_hpcdask.remote.plugins import AgentPlugin, ExitWatcher
+from prefect_hpcdask.remote.tls_errors import contain_tls_errors
 
 LOAD_SECONDS = 2.0
 SILENT_SECONDS = 300.0
@@ -35,6 +37,7 @@ class Hub(SchedulerPlugin):
         self.name = tag
 
     async def start(self, scheduler: Scheduler) -> None:
+        contain_tls_errors()
         self._scheduler = scheduler
         self._flow: Link | None = None
         self._links: dict[str, Link] = {}

@@ -9,6 +9,7 @@ from distributed.core import Status
 
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.private.dask import on_worker_exit
+from prefect_hpcdask.remote.tls_errors import contain_tls_errors
 
 if TYPE_CHECKING:
     from prefect_hpcdask.remote.agent import Agent
@@ -26,6 +27,7 @@ class AgentPlugin(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         from prefect_hpcdask.remote.agent import Agent
 
+        contain_tls_errors()
         self.agent = Agent(self.name, worker)
 
     async def teardown(self, worker: Worker) -> None:
@@ -47,6 +49,7 @@ class ExitWatcher(NannyPlugin):
         self.name = tag
 
     def setup(self, nanny: Nanny) -> None:
+        contain_tls_errors()
         self._memory_kills = _memory_kills()
         self._undo = on_worker_exit(nanny, lambda code: self._tell(nanny, code))
 

@@ -15,9 +15,11 @@ from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.private.dask import OneSchedulerClient
 from prefect_hpcdask.remote.demand import Demand
 from prefect_hpcdask.remote.hub import Hub
-from prefect_hpcdask.remote.link import Link, Questions
+from prefect_hpcdask.remote.link import Link
 from prefect_hpcdask.remote.messages import BatchSpec, Hello
 from prefect_hpcdask.remote.plugins import run_batch
+from prefect_hpcdask.remote.questions import Questions
+from prefect_hpcdask.remote.tls_errors import contain_tls_errors
 
 NOT_INSTALLED = "Install the same version of prefect-hpcdask there."
 
@@ -40,6 +42,7 @@ class Connection:
     async def open(
         cls, tag: str, endpoint: Endpoint, client_kwargs: Mapping[str, Any]
     ) -> "Connection":
+        contain_tls_errors()
         kwargs = {"security": endpoint.security, **client_kwargs, "set_as_default": False}
         try:
             client = await OneSchedulerClient(endpoint.address, asynchronous=True, **kwargs)
