@@ -87,7 +87,10 @@ def test_a_preempted_job_is_reported_as_such_and_the_map_finishes(site):
     def preempt():
         eventually(lambda: started(journal), 180)
         urgent = ["-p", "urgent", "-c", "2", "-J", site.job_name, "-o", "/dev/null"]
-        subprocess.run(["sbatch", *urgent, "--wrap", "sleep 1"], check=True)
+        (ours,) = site.running()
+        subprocess.run(["sbatch", "--wait", *urgent, "--wrap", "sleep 5"], check=True)
+        # Slurm keeps a requeued job waiting for two minutes.
+        subprocess.run(["scontrol", "update", f"JobId={ours}", "StartTime=now"])
 
     with meanwhile(preempt):
         run = Run(squares(10, 1, journal), **site.runner_settings(queue="scavenge"))

@@ -33,6 +33,7 @@ STAND_INS = {
     "oar": ("oarsub", "oarstat", "oardel"),
 }
 _CANCEL = {"slurm": "scancel", "htcondor": "condor_rm", "sge": "qdel"}
+_NEEDED = {"oar": {"memory_per_core_property_name": "memcore"}, "htcondor": {"disk": "100MB"}}
 _NEVER_STARTS = {
     "sge": {"queue": "down.q"},
     "htcondor": {"job_extra_directives": {"requirements": 'Machine == "nowhere"'}},
@@ -70,7 +71,6 @@ class Site:
                 self.install(command, f'exec {shlex.join(map(str, words))} "$@"')
 
     def cluster_kwargs(self, **changes):
-        oar = {"memory_per_core_property_name": "memcore"} if self.name == "oar" else {}
         return {
             "cores": 1,
             "processes": 1,
@@ -79,7 +79,7 @@ class Site:
             "job_name": self.job_name,
             "shared_temp_directory": str(self.shared),
             "scheduler_options": {"host": "127.0.0.1"},
-            **oar,
+            **_NEEDED.get(self.name, {}),
             **changes,
         }
 
