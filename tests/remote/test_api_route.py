@@ -23,10 +23,11 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from prefect_hpcdask import ClusterError
+from prefect_hpcdask.remote.api_access import ApiAccess
 from prefect_hpcdask.remote.api_route import ApiRoute
 from prefect_hpcdask.remote.relay_messages import Call, Events, Reply
 from prefect_hpcdask.remote.whereabouts import Whereabouts
-from prefect_hpcdask.session.api_relay import ApiAccess, ApiRelay
+from prefect_hpcdask.session.api_relay import ApiRelay
 from tests.support.server import free_port
 from tests.support.waiting import eventually
 

@@ -18,8 +18,10 @@ from distributed.core import Status
 
 from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.remote import messages
+from prefect_hpcdask.remote.background import Tasks
 from prefect_hpcdask.remote.cursor import Cursor
-from prefect_hpcdask.remote.link import Link, Questions, Tasks, answer
+from prefect_hpcdask.remote.link import Link
+from prefect_hpcdask.remote.questions import Questions, answer
 from prefect_hpcdask.remote.store import Store
 
 if TYPE_CHECKING:

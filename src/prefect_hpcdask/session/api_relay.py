@@ -9,8 +9,6 @@ from prefect.context import get_settings_context
 from prefect_hpcdask.remote.api_access import ApiAccess
 from prefect_hpcdask.remote.relay_messages import Call, Events, Reply, end_to_end
 
-__all__ = ["ApiAccess", "ApiRelay"]
-
 
 class ApiRelay:
     """Built in the flow's thread, for its settings; used on any one event loop."""

@@ -18,7 +18,7 @@ from prefect_hpcdask.calls.results import Results
 from prefect_hpcdask.core import commands, events, ledger
 from prefect_hpcdask.core.planner import Planner
 from prefect_hpcdask.errors import ClusterError, HPCDaskError
-from prefect_hpcdask.remote.link import Tasks
+from prefect_hpcdask.remote.background import Tasks
 from prefect_hpcdask.remote.messages import Recall
 from prefect_hpcdask.session import queue
 from prefect_hpcdask.session.batches import Batches

@@ -4,8 +4,9 @@ import sys
 from typing import Any
 
 from prefect_hpcdask.calls.call import Rules
+from prefect_hpcdask.remote.api_access import ApiAccess
 from prefect_hpcdask.remote.messages import Welcome
-from prefect_hpcdask.session.api_relay import ApiAccess, ApiRelay
+from prefect_hpcdask.session.api_relay import ApiRelay
 from prefect_hpcdask.session.threads import in_thread
 from prefect_hpcdask.session.user_code import UserCode
 

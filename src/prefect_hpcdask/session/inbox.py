@@ -9,7 +9,7 @@ from prefect_hpcdask.core import events, ledger
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.remote import messages
-from prefect_hpcdask.remote.link import answer
+from prefect_hpcdask.remote.questions import answer
 from prefect_hpcdask.session.connection import NOT_INSTALLED, Connection
 
 if TYPE_CHECKING:

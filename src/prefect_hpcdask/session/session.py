@@ -23,8 +23,8 @@ from prefect_hpcdask.calls.results import Results, call_and_log, wait_until
 from prefect_hpcdask.core import ledger
 from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.futures import Hold
+from prefect_hpcdask.remote.api_access import ApiAccess
 from prefect_hpcdask.report.reporter import Reporter
-from prefect_hpcdask.session.api_relay import ApiAccess
 from prefect_hpcdask.session.control import Control
 from prefect_hpcdask.session.front_desk import FrontDesk
 from prefect_hpcdask.session.recorder import Recorder
