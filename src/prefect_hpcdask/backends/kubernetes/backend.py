@@ -24,6 +24,7 @@ from prefect_hpcdask.backends.kubernetes.jobs import Jobs
 from prefect_hpcdask.backends.kubernetes.link import Link
 from prefect_hpcdask.backends.kubernetes.manifests import Manifests, owned_by
 from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
+from prefect_hpcdask.backends.kubernetes.refusals import refusal_fix
 from prefect_hpcdask.backends.kubernetes.startup import Startup
 from prefect_hpcdask.backends.kubernetes.teardown import removal_command, remove_run
 from prefect_hpcdask.core.jobs import Ended, JobStatus
@@ -204,5 +205,5 @@ def _explain_refusal(error: ApiError, api: Api) -> str:
             f"Kubernetes at {api.server} has no DaskCluster CRD ({error}). Install the Dask "
             "operator, with the Helm chart dask-kubernetes-operator."
         )
-    fix = pod_status.refusal_fix(str(error), "the number of runs at once")
+    fix = refusal_fix(str(error), "the number of runs at once")
     return f"Kubernetes refused the Dask cluster: {error}. {fix}"

@@ -11,6 +11,7 @@ from prefect_hpcdask.backends.kubernetes.api import PODS, Api, ApiError, Object
 from prefect_hpcdask.backends.kubernetes.manifests import Manifests, owned_by
 from prefect_hpcdask.backends.kubernetes.pod_warnings import PodWarnings
 from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
+from prefect_hpcdask.backends.kubernetes.refusals import can_pass, refusal_fix
 from prefect_hpcdask.backends.kubernetes.teardown import POD_GRACE
 from prefect_hpcdask.core.jobs import Cause, Ended, JobStatus, Pending
 
@@ -42,10 +43,9 @@ class Jobs:
                 raise SubmitError(f"Cannot create pod {job}: {error}", transient=True) from error
             refusal = str(error)
             raise SubmitError(
-                f"Kubernetes refused the pod: {refusal}. "
-                f"{pod_status.refusal_fix(refusal, 'resources')}",
+                f"Kubernetes refused the pod: {refusal}. {refusal_fix(refusal, 'resources')}",
                 # A conflict is another writer's update to the same quota.
-                transient=error.status == 409 or pod_status.can_pass(refusal),
+                transient=error.status == 409 or can_pass(refusal),
             ) from error
         return job
 

@@ -1,4 +1,4 @@
-"""Reads what Kubernetes says of a pod as a job's status, and its refusals as advice."""
+"""Reads what Kubernetes says of a pod as a job's status."""
 
 import re
 import signal
@@ -7,7 +7,6 @@ from contextlib import suppress
 from prefect_hpcdask.backends.kubernetes import names
 from prefect_hpcdask.backends.kubernetes.api import Object
 from prefect_hpcdask.backends.kubernetes.custom_spec import main_container
-from prefect_hpcdask.backends.kubernetes.quantities import amount
 from prefect_hpcdask.core.jobs import Cause, Ended, Pending, Running
 
 _DISRUPTIONS = {
@@ -55,29 +54,6 @@ def read_status(pod: Object) -> Pending | Running | Ended:
     if "running" in container_status(pod).get("state", {}):
         return Running(host=pod["spec"].get("nodeName", ""))
     return _waiting(pod)
-
-
-def can_pass(refusal: str) -> bool:
-    """Whether a pod that was refused may be accepted once others have ended."""
-    quota = re.search(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)", refusal)
-    if not quota:
-        return "status unknown for quota" in refusal or 'serviceaccount "default"' in refusal
-    with suppress(ValueError, KeyError):
-        asked, limits = (dict(p.split("=") for p in part.split(",")) for part in quota.groups())
-        return all(amount(asked[name]) <= amount(limit) for name, limit in limits.items())
-    return True
-
-
-def refusal_fix(refusal: str, setting: str) -> str:
-    if "exceeded quota" in refusal:
-        return f"Lower {setting}, or have the namespace's ResourceQuota raised."
-    if "must specify" in refusal or "usage per" in refusal:
-        return f"Set {setting} to what the namespace's ResourceQuota or LimitRange demands."
-    if "serviceaccount" in refusal and "not found" in refusal:
-        return "Check service_account."
-    if "PodSecurity" in refusal:
-        return "Give the pods a securityContext in custom_cluster_spec."
-    return "Check cluster_kwargs; `prefect-hpcdask describe` shows the manifests."
 
 
 def _ending(pod: Object) -> Ended | None:

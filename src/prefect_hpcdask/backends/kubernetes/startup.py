@@ -26,6 +26,7 @@ from prefect_hpcdask.backends.kubernetes.api import (
 from prefect_hpcdask.backends.kubernetes.link import Link
 from prefect_hpcdask.backends.kubernetes.pod_warnings import PodWarnings
 from prefect_hpcdask.backends.kubernetes.pod_watch import PodWatch
+from prefect_hpcdask.backends.kubernetes.refusals import can_pass, refusal_fix
 from prefect_hpcdask.backends.kubernetes.watchdog import versions
 from prefect_hpcdask.core.jobs import Cause, Ended, Pending
 from prefect_hpcdask.errors import ClusterError
@@ -106,10 +107,10 @@ class Startup:
         if not deployments:
             return self._operator_has_not("made its Deployment")
         if refusal := pod_status.condition(deployments[0], "ReplicaFailure").get("message"):
-            fix = pod_status.refusal_fix(refusal, "scheduler_resources")
+            fix = refusal_fix(refusal, "scheduler_resources")
             # Each attempt names a new pod, which would look like a new reason.
             reason = "its pod " + refusal.partition('" ')[2] if '" is' in refusal else refusal
-            return _Wait(reason, fix) if pod_status.can_pass(refusal) else _Wait(reason, fix, 0)
+            return _Wait(reason, fix) if can_pass(refusal) else _Wait(reason, fix, 0)
         return _Wait("its Deployment has no pod yet", "See the namespace's events.")
 
     def _operator_has_not(self, done: str) -> _Wait:
