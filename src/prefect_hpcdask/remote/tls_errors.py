@@ -24,4 +24,4 @@ def contain_tls_errors() -> None:
             with suppress(ssl.SSLError):
                 scratch.set_ciphers("!ALL")  # fails, and Python empties the queue as it does
 
-    SSLIOStream.close_fd = close_and_forget  # type: ignore[method-assign]
+    SSLIOStream.close_fd = close_and_forget  # type: ignore[method-assign, assignment]
