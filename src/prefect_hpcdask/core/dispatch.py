@@ -29,7 +29,6 @@ class Departure:
 class Demand:
     items: int  # at a gate, queued or running
     seconds: float | None  # of work in them, once measured
-    waiting: bool  # some have no thread
 
 
 def _kills_on_arrival(batch: Batch) -> bool:
@@ -54,7 +53,6 @@ class Dispatcher:
         self._batches: dict[int, Batch] = {}
         self._scenes: dict[str, Scene] = {}
         self._runnable: dict[str, dict[Lane, None]] = {name: {} for name in pools}
-        self._gated: dict[str, dict[Group, None]] = {name: {} for name in pools}
         self._gate_requests: list[Group] = []
         self._unsuited = Unsuited(pools, self._end_groups, self._out.append)
         self._backlog = 0
@@ -157,7 +155,6 @@ class Dispatcher:
         return requests
 
     def open_gate(self, group: Group) -> None:
-        self._gated[group.lane.pool].pop(group, None)
         group.gate = None
         for indices in group.at_gate:
             self._pools[group.lane.pool].enqueue(group.lane, (group, indices), first=False)
@@ -175,7 +172,6 @@ class Dispatcher:
         return Demand(
             items=sum(lane.runnable for lane in lanes),
             seconds=sum(lane.runnable * lane.pace.seconds for lane in lanes) if measured else None,
-            waiting=bool(self._pools[pool].lanes or self._gated[pool]),
         )
 
     def _on_ready(self, group: Group, indices: Sequence[int]) -> None:
@@ -191,7 +187,6 @@ class Dispatcher:
             self._pools[group.lane.pool].enqueue(group.lane, (group, indices), first=False)
             return
         if not group.at_gate:
-            self._gated[group.lane.pool][group] = None
             self._gate_requests.append(group)
         group.at_gate.append(indices)
 
@@ -327,7 +322,6 @@ class Dispatcher:
         for group in doomed:
             self._count_runnable(group.lane, -sum(map(len, group.at_gate)))
             group.at_gate = []
-            self._gated[group.lane.pool].pop(group, None)
             recomputing = list(group.recomputing)
             group.absent.difference_update(recomputing)
             self._out.append(EndItems(group, [*self._graph.abandon(group), *recomputing], error))
