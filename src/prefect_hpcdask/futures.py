@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
-from prefect.client.schemas.objects import State
+from prefect.client.schemas.objects import State, StateDetails
 from prefect.futures import PrefectFutureList
 from prefect.states import Pending, Running
 
@@ -73,9 +73,10 @@ class ItemFuture(FutureBase[R]):
     def state(self) -> State[R]:
         if self.is_done():
             return self.hold.state(self.index)
-        self.hold.results.source.about_to_wait()
-        started = self.index in self.hold.results.started
-        return Running() if started else Pending()
+        results = self.hold.results
+        results.source.about_to_wait()
+        details = StateDetails(task_run_id=self.task_run_id, flow_run_id=results.source.flow_run_id)
+        return (Running if self.index in results.started else Pending)(state_details=details)
 
     def wait(self, timeout: float | None = None) -> None:
         self.hold.results.wait(self.index, timeout)

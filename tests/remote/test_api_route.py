@@ -145,7 +145,7 @@ def test_task_runs_and_logs_pass_through_the_relay_run_after_run(api):
 
         def completed():
             runs = api.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id={"any_": [run_id]}))
-            return [run for run in runs if run.state.is_completed()]
+            return [run for run in runs if run.state and run.state.is_completed()]
 
         assert route.relayed and "local to the flow's machine" in route.why
         sent = [json.loads(each.body) for each in route.asked if isinstance(each, Events)]

@@ -194,6 +194,7 @@ def test_futures_can_be_waited_for_in_every_way(run, tmp_path):
         with pytest.raises(TimeoutError):
             slow.result(timeout=0.1)
         eventually(lambda: slow.state.is_running())
+        assert slow.state.state_details.task_run_id == slow.task_run_id
         (tmp_path / "go").touch()
         assert called.wait(60)
         futures = add.map(range(3))

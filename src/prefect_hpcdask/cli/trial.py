@@ -74,9 +74,8 @@ class Trial:
 
     def _start(self) -> str:
         self._endpoint: Endpoint = self._backend.start(lambda line: _say("", line))
-        options = {"set_as_default": False, **self._settings.client_kwargs}
-        if self._endpoint.security:
-            options["security"] = self._endpoint.security
+        options = {"security": self._endpoint.security, **self._settings.client_kwargs}
+        options["set_as_default"] = False
         try:
             self._client = self._open.enter_context(Client(self._endpoint.address, **options))
         except OSError as error:

@@ -8,6 +8,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from prefect_hpcdask import wording
@@ -238,7 +239,7 @@ class Control:
             self.connection.forget_blob(key)
 
     def _soon(self, callback: Callable[..., None], *args: Any) -> None:
-        if not self._loop.is_closed():
+        with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(callback, *args)
 
     def _on_callback_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,7 @@ from prefect_hpcdask.core.jobs import Cause, Ended, Held, JobStatus, Pending, Ru
 
 _NOTIFIED = 128 + 12  # -notify sends SIGUSR2 before Grid Engine itself kills a job
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_REASON_SECONDS = 2.0
 
 
 class GridEngineQueue(Queue):
@@ -37,6 +39,7 @@ class GridEngineQueue(Queue):
         ),
     }
     history_delay = 20  # accounting is written every 15 s by default
+    _reason_expires = 0.0
 
     def entries(self, tag: str, ids: Collection[str] | None = None) -> list[Entry]:
         jobs = self._xml("qstat", "-xml", "-u", user()).iter("job_list")
@@ -86,8 +89,8 @@ class GridEngineQueue(Queue):
 
     def _error_reason(self, job: ElementTree.Element) -> str:
         # One fault usually stops every job, so one job is asked for all.
-        if not hasattr(self, "_reason"):
-            self._reason = ""
+        if time.monotonic() >= self._reason_expires:
+            self._reason, self._reason_expires = "", time.monotonic() + _REASON_SECONDS
             with suppress(QueueError):
                 details = self.ask("qstat", "-j", job.findtext("JB_job_number", ""))
                 found = re.search(r"^error reason\s+\d*:\s*(.*)", details, re.MULTILINE)

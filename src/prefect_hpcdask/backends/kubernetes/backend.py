@@ -67,7 +67,7 @@ class KubernetesBackend(Backend):
             manifests.worker_group(pool),
             manifests.pod(f"{self.run.tag}-1", pool),
         ]
-        yaml, text = YAML(typ="safe"), io.StringIO()
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
         yaml.default_flow_style = False
         yaml.representer.sort_base_mapping_type_on_output = False
         yaml.version = (1, 1)  # as kubectl reads it: "no" and "on" need quotes

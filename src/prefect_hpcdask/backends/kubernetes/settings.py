@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dask.config
-from dask.utils import parse_bytes, parse_timedelta
+from dask.utils import parse_bytes
 
 from prefect_hpcdask.backends.kubernetes.commands import DaskCommand
 from prefect_hpcdask.backends.kubernetes.custom_spec import main_container, plain, read_custom_spec
@@ -20,6 +20,7 @@ from prefect_hpcdask.backends.kubernetes.quantities import (
     size_quantity,
 )
 from prefect_hpcdask.errors import SettingsError
+from prefect_hpcdask.settings import units
 from prefect_hpcdask.settings.setting import closest
 
 STOCK_IMAGE = "ghcr.io/dask/dask:latest"
@@ -166,8 +167,8 @@ def _flag(key: str, value: Any) -> bool:
 
 def _seconds(key: str, value: Any) -> float | None:
     try:
-        seconds = float(parse_timedelta(str(value)))
-    except (ValueError, LookupError, TypeError):
+        seconds = units.duration(value)
+    except units.BadValue:
         seconds = -1
     if not 0 <= seconds < math.inf:
         raise SettingsError(f'{key} must be seconds, or a duration such as "5m", not {value!r}.')
