@@ -11,6 +11,7 @@ from prefect import task
 from prefect.context import FlowRunContext
 
 from prefect_hpcdask import Batching, ClusterError, HPCDaskTaskRunner, ItemCrashed, TransferError
+from prefect_hpcdask.session import batch_specs, batches
 from tests.runs.conftest import local_cluster
 from tests.support.waiting import eventually
 
@@ -150,3 +151,16 @@ def test_a_lost_scheduler_fails_the_run_even_if_no_result_is_asked_for(run):
 
         with pytest.raises(ClusterError, match="Dask scheduler"):
             run(body, runner=HPCDaskTaskRunner(cluster=cluster))
+
+
+def test_a_batch_that_a_worker_cannot_read_fails_the_run(run, monkeypatch):
+    class FromAnotherVersion:
+        def __reduce__(self):
+            return int, ("unreadable",)
+
+    def write_batch(*arguments):
+        return batch_specs.write_batch(*arguments)._replace(stride=FromAnotherVersion())
+
+    monkeypatch.setattr(batches, "write_batch", write_batch)
+    with pytest.raises(ClusterError, match=r"cannot read its batch.*version"):
+        run(lambda: same.submit(1).result()).result()

@@ -74,7 +74,16 @@ class Agent:
 
     def run_batch(self, data: bytes) -> None:
         assert self._workshop
-        spec: messages.BatchSpec = pickle.loads(data)
+        try:
+            spec: messages.BatchSpec = pickle.loads(data)
+        except Exception as error:
+            # Nothing else would tell the flow, which would wait for this batch for ever.
+            why = (
+                f"A worker on {socket.gethostname()} cannot read its batch: {error!r}. Install "
+                "the flow's version of prefect-hpcdask there, and do not change it during a run."
+            )
+            self.soon(self.send, messages.Unusable(why, fatal=True))
+            return
         cursor = Cursor(spec, self)
         if self.wait_for(self._admit(cursor)):
             try:

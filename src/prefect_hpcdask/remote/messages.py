@@ -52,6 +52,7 @@ class Hello(NamedTuple):
 
 class Unusable(NamedTuple):
     message: str
+    fatal: bool = False  # to the run, even if other workers are well
 
 
 class Progress(NamedTuple):

@@ -63,7 +63,7 @@ class Inbox:
                 control.drop_call(call)
             case messages.Hello():
                 self._hello(worker, message)
-            case messages.Unusable(why) if self._anyone_joined:
+            case messages.Unusable(why, fatal=False) if self._anyone_joined:
                 control.say("warning", why)
             case messages.Unusable(why):
                 control.fail(ClusterError(why))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import dask.config
-from distributed.comm import connect
+from distributed.comm import connect, unparse_host_port
 
 from prefect_hpcdask.backends.processes import gpus
 
@@ -23,6 +23,8 @@ def dask_setup(nanny: Any) -> None:
         worker = int(nanny.name.rpartition("-")[2]) if job["workers"] > 1 else 0
         devices = gpus.share(gpus.visible(job["gpus"]), worker, job["workers"])
         nanny.env[gpus.VARIABLE] = ",".join(devices)  # kept for every restart
+    if not (nanny.worker_kwargs["host"] or nanny.worker_kwargs["interface"]):
+        nanny.worker_kwargs["host"] = unparse_host_port(nanny.ip)  # or it listens everywhere
     if not _watchers:
         _watchers.append(asyncio.ensure_future(_leave_with_the_scheduler(nanny)))
 
