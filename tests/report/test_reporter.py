@@ -136,6 +136,12 @@ def run_through(api):
     return run
 
 
+def text_of_run(caplog, run_id):
+    ours = [r for r in caplog.records if getattr(r, "flow_run_id", None) == str(run_id)]
+    assert ours
+    return "\n".join(record.getMessage() for record in ours)
+
+
 def test_an_api_that_hangs_holds_up_neither_the_log_nor_the_run(run_through, caplog):
     released = threading.Event()
 
@@ -152,9 +158,9 @@ def test_an_api_that_hangs_holds_up_neither_the_log_nor_the_run(run_through, cap
 
 
 def test_an_api_that_refuses_is_mentioned_once(run_through, caplog):
-    run_through(lambda forward, method, path: (503, b"{}"), timeout=60)
-    assert caplog.text.count("Reporting could not save the report") == 1
-    assert "did not take the final report" in caplog.text
+    run_id = run_through(lambda forward, method, path: (503, b"{}"), timeout=60)
+    assert text_of_run(caplog, run_id).count("Reporting could not save the report") == 1
+    assert "did not take the final report" in text_of_run(caplog, run_id)
 
 
 def test_an_answer_that_is_lost_makes_no_second_report_and_no_warning(api, run_through, caplog):
@@ -169,7 +175,8 @@ def test_an_answer_that_is_lost_makes_no_second_report_and_no_warning(api, run_t
 
     [report] = reports(api, run_through(lose_the_first, timeout=60))
     assert "Final report" in report["data"] and lost == ["/api/artifacts/"]
-    assert "could not" not in caplog.text
+    # An earlier test's reporter may still be trying its own server.
+    assert "could not" not in text_of_run(caplog, report["flow_run_id"])
 
 
 def test_a_report_that_someone_deleted_is_written_again(api):

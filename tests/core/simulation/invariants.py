@@ -47,7 +47,9 @@ def only_a_doomed_run_fails(world):
         assert isinstance(failure, errors.WorkersFailedToStart)
         assert QUOTED[scenario.doom] in str(failure), failure
     elif failure:
-        bad_starts = sum(kind in ("bad_node", "deaf_node") for _, kind in scenario.faults)
+        # A job that vanishes before a worker joins cannot be told from one that failed to start.
+        kinds = ("bad_node", "deaf_node", "vanish")
+        bad_starts = sum(kind in kinds for _, kind in scenario.faults)
         assert bad_starts >= 3 and isinstance(failure, errors.WorkersFailedToStart), failure
 
 
