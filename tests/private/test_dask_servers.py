@@ -1,6 +1,7 @@
 """Fails when Dask moves a part of its scheduler that we reach into."""
 
 import asyncio
+import inspect
 import subprocess
 import sys
 
@@ -34,3 +35,8 @@ def test_the_worker_command_no_longer_renames_processes():
         "print(command.enable_proctitle_on_current, command.enable_proctitle_on_children)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).count("<lambda>") == 2
+
+
+def test_the_nanny_still_renames_through_the_hook_and_the_variable_that_we_disable():
+    assert "enable_proctitle_on_children()" in inspect.getsource(distributed.nanny)
+    assert "__DASK_PARENT_PID" in inspect.getsource(distributed.proctitle)

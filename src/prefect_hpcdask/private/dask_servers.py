@@ -1,8 +1,9 @@
 """Parts of Dask's scheduler and worker command that are not public."""
 
+import os
 from typing import Any
 
-from distributed import proctitle
+from distributed import nanny, proctitle
 from distributed.gc import disable_gc_diagnosis
 from tornado import web
 
@@ -15,6 +16,8 @@ def keep_process_names() -> None:
     Without cgroups, Slurm loses track of a process whose name has a space, and of its children.
     """
     proctitle.enable_proctitle_on_current = proctitle.enable_proctitle_on_children = lambda: None
+    nanny.enable_proctitle_on_children = lambda: None
+    os.environ.pop("__DASK_PARENT_PID", None)  # inherited if the flow has started a nanny
 
 
 def calm_scheduler(scheduler: Any) -> None:
