@@ -117,3 +117,17 @@ def test_a_job_that_can_never_start_says_what_to_change(site, kwargs, fix):
         status = harness.wait_for(harness.submit(), Pending, lambda job: job.hopeless)
         assert fix in status.hopeless
         assert status.reason
+
+
+@pytest.mark.slurm
+def test_a_job_that_slurm_is_requeueing_has_not_yet_restarted(site):
+    """Slurm counts the restart while the old start is still COMPLETING."""
+    prologue = ["trap '' TERM", "echo pid $$", "exec sleep 600"]
+    with asleep(site, job_script_prologue=prologue) as harness:
+        job = harness.submit()
+        pid_of(harness, job)
+        subprocess.run(["scontrol", "requeue", *site.running()], check=True)
+        seen = []
+        eventually(lambda: seen.append(harness.backend.query()[job]) or type(seen[-1]) is Pending)
+        assert {status.restarts for status in seen[:-1]} == {0}
+        assert seen[-1].requeued

@@ -136,6 +136,8 @@ def _status(row: Mapping[str, str]) -> JobStatus:
             requeued=Cause.UNKNOWN if restarts else None,
         )
     # COMPLETING too: it still holds its node, and Slurm does not yet say why it ends.
+    if state == "COMPLETING":  # a requeue is counted already, though no new start has been made
+        restarts = max(0, restarts - 1)
     return Running(row["NodeList"], seconds(row["TimeUsed"]), seconds(row["TimeLeft"]), restarts)
 
 
