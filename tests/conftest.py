@@ -25,7 +25,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Parallel tests share one server, since each costs as much CPU as the tests that use it."""
+    if hasattr(config, "workerinput"):
+        # Linux shares the CPU out by session, and each cluster process has one of its own.
+        os.setsid()
+    # Parallel tests share one server, since each costs as much CPU as the tests that use it.
     if getattr(config.option, "numprocesses", None) and "HPCDASK_TEST_API_URL" not in os.environ:
         server = PrefectServer(os.path.join(_home.name, "server")).start()
         config.add_cleanup(server.stop)

@@ -14,14 +14,14 @@ def local_cluster(**kwargs):
         return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **kwargs)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def two_workers():
     shape = {"threads_per_worker": 1, "memory_limit": "1GB", "resources": {"disk": 1}}
     with local_cluster(n_workers=2, **shape) as cluster:
         yield cluster
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def one_worker():
     with local_cluster(n_workers=1, threads_per_worker=1) as cluster:
         yield cluster
