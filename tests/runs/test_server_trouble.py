@@ -5,6 +5,7 @@ import time
 import pytest
 from prefect import flow, task
 from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_hpcdask import HPCDaskTaskRunner
@@ -36,7 +37,10 @@ def test_a_server_that_is_killed_and_comes_back_gets_every_task_run(two_workers,
         PrefectServer(tmp_path / "server") as server,
         temporary_settings({PREFECT_API_URL: server.api_url}),
     ):
+        # Prefect's one event sender keeps the URL that it started with.
+        EventsWorker.drain_all(timeout=10)
         state = body(return_state=True)
+        EventsWorker.drain_all(timeout=10)
         with get_client(sync_client=True) as client:
             assert state.result() == list(range(20))
             assert Run(client, state).states() == {f"step-{x}": "Completed" for x in range(20)}

@@ -21,6 +21,7 @@ from uuid import UUID
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
 from prefect.client.schemas.objects import State, StateType
+from prefect.events.worker import EventsWorker
 from prefect.logging.loggers import task_run_logger
 
 from prefect_hpcdask import wording
@@ -165,6 +166,8 @@ class Recorder:
                 "and that its task run recorder is on.",
             )
             return
+        # Prefect's sender may still be failing on its old connection. It will start a new one.
+        EventsWorker.drain_all(timeout=1)
         self._report(chunk.runs, first_time=False)
         chunk.repairs, chunk.changed_at = chunk.repairs + 1, time.monotonic()
 

@@ -91,7 +91,7 @@ class World:
     def is_settled(self, jobs):
         """Whether the queue holds only what an idle run may hold."""
         for plan in self.scenario.pools:
-            held = [job for job in jobs.values() if job.plan is plan]
+            held = [job for job in jobs.values() if job.plan is plan and not _winding_down(job)]
             allowed = 0 if plan.on_demand else jobs_for(plan, plan.min_workers)
             relaying = 2 if plan.walltime else 1
             if len(held) > allowed * relaying or any(not job.wanted for job in held):
@@ -199,3 +199,9 @@ class World:
         self.queue.remove_all()
         self.send(events.SchedulerDown("its pod was deleted"))
         self.clock.after(20, self._answer, self._epoch, events.SchedulerUp())
+
+
+def _winding_down(job):
+    """A busy worker is never removed, even if its item's map was cancelled."""
+    runs = [run for worker in job.workers if worker.alive for run in worker.runs.values()]
+    return job.wanted and any(group.cancelled for run in runs for group, _ in run.refs)
