@@ -190,3 +190,12 @@ def test_a_job_that_finds_no_scheduler_does_not_wait_for_the_death_timeout():
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert "the run is over" in done.stderr
+
+
+@on_a_stand_in
+@pytest.mark.parametrize(("state", "restarts"), [("COMPLETING", 0), ("RUNNING", 1)])
+def test_a_job_that_slurm_is_still_requeuing_has_not_restarted(site, state, restarts):
+    row = ["7", state, "0", "1", "N/A", "0:05", "9:55", "node", "None", "hpcdask-0123456789-1", ""]
+    site.install("squeue", f"echo '{'|~|'.join(row)}'")
+    (entry,) = SlurmQueue(["sbatch"], ["scancel"]).entries("hpcdask-0123456789")
+    assert entry.status.restarts == restarts

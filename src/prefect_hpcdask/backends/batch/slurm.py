@@ -135,7 +135,10 @@ def _status(row: Mapping[str, str]) -> JobStatus:
             hopeless=fixes[0] if fixes else None,
             requeued=Cause.UNKNOWN if restarts else None,
         )
-    # COMPLETING too: it still holds its node, and Slurm does not yet say why it ends.
+    if state == "COMPLETING":
+        # It still holds its node, and Slurm does not yet say why it ends. A requeue is already
+        # counted, but it has not started again: its cause comes when it is pending.
+        restarts = 0
     if state == "COMPLETING":  # a requeue is counted already, though no new start has been made
         restarts = max(0, restarts - 1)
     return Running(row["NodeList"], seconds(row["TimeUsed"]), seconds(row["TimeLeft"]), restarts)
