@@ -139,8 +139,6 @@ def _status(row: Mapping[str, str]) -> JobStatus:
         # It still holds its node, and Slurm does not yet say why it ends. A requeue is already
         # counted, but it has not started again: its cause comes when it is pending.
         restarts = 0
-    if state == "COMPLETING":  # a requeue is counted already, though no new start has been made
-        restarts = max(0, restarts - 1)
     return Running(row["NodeList"], seconds(row["TimeUsed"]), seconds(row["TimeLeft"]), restarts)
 
 
