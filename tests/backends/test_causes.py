@@ -69,6 +69,24 @@ def test_memory_on_a_stand_in(site):
         assert harness.wait_for(job, Ended).cause is Cause.MEMORY
 
 
+@pytest.mark.parametrize("site", sites("pbspro"), indirect=True)
+def test_a_pbs_without_history_still_shows_its_live_jobs(site):
+    (site.engine.directory / "no-history").touch()
+    with asleep(site) as harness:
+        job = harness.submit()
+        harness.wait_for(job, Running)
+        site.kill(*site.running())
+        assert harness.wait_for(job, Ended).cause is Cause.UNKNOWN
+
+
+@pytest.mark.parametrize("site", sites("lsf"), indirect=True)
+def test_an_lsf_that_is_quiet_and_prints_times_as_clocks(site, monkeypatch):
+    monkeypatch.setenv("BSUB_QUIET", "1")
+    (site.engine.directory / "clock-times").touch()
+    with asleep(site) as harness:
+        harness.wait_for(harness.submit(), Running, lambda job: job.elapsed)
+
+
 @pytest.mark.parametrize("site", sites(), indirect=True)
 def test_a_job_whose_process_is_killed_has_crashed(site):
     with asleep(site) as harness:

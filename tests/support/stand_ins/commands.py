@@ -1,10 +1,12 @@
-"""Stand-ins for the commands of PBS Pro, Torque, Moab, LSF and OAR, written from their manuals.
+"""Stand-ins for the commands of PBS Pro, Torque, Moab, LSF and OAR.
 
 Usage: commands.py DIRECTORY SCHEDULER COMMAND ARGUMENTS...
 They refuse options and values that the real ones would, as far as the tests go.
+docs/batch-schedulers.md lists what they were checked against.
 """
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -50,6 +52,7 @@ class PBSPro:
     )
     chunk = r"select=\d+(:(ncpus=\d+|ngpus=\d+|mem=\d+[kmg]?b))+"
     limits = (("walltime", -29), ("memory", -27), ("deleted", 271))
+    finished = "Job has finished"
 
     def __init__(self, engine):
         self.engine = engine
@@ -75,13 +78,16 @@ class PBSPro:
     def qdel(self, *ids):
         gone = [job_id for job_id in ids if not self.engine.stop(job_id.partition(".")[0])]
         if gone:
-            fail("\n".join(f"qdel: Job has finished {job_id}" for job_id in gone), 35)
+            fail("\n".join(f"qdel: {self.finished} {job_id}" for job_id in gone), 35)
 
     def qstat(self, *arguments):
         if arguments == ("--version",):
             return print("pbs_version = 2022.1.1")
         options, ids = gnu_getopt(arguments, "xfF:")
         assert dict(options).keys() >= {"-f", "-F"}
+        if "-x" in dict(options) and (self.engine.directory / "no-history").exists():
+            print(json.dumps({"pbs_version": "2022.1.1"}))
+            fail("qstat: PBS is not configured to maintain job history", 0)
         jobs = self.engine.jobs() if "-x" in dict(options) else self.engine.live()
         found = {self.full(i): self.attributes(j) for i, j in jobs.items() if self.full(i) in ids}
         print(json.dumps({"pbs_version": "2022.1.1", **({"Jobs": found} if found else {})}))
@@ -114,6 +120,7 @@ class Torque(PBSPro):
     )
     chunk = r"nodes=\d+(:(ppn|gpus)=\d+)*(,mem=\d+[kmg]?b)?"
     limits = (("walltime", -11), ("memory", -10), ("deleted", 271))
+    finished = "Request invalid for state of job"
 
     def qstat(self, *arguments):
         if arguments == ("--version",):
@@ -158,8 +165,10 @@ class Moab(Torque):
             row["ReqAWDuration"] = job["walltime"] or 0
             if "began" in job:
                 row |= {"State": "Running", "StartTime": job["began"], "AWDuration": ran(job)}
+                row["MasterHost"] = "node1"
             if job["state"] == "ended" and job["why"] == "deleted":
-                row |= {"State": "Removed", "CompletionCode": "CNCLD(271)"}
+                code = "CNCLD(271)" if "began" in job else "CNCLD"
+                row |= {"State": "Removed", "CompletionCode": code}
             elif job["state"] == "ended":
                 row |= {"State": "Completed", "CompletionCode": self.exit_status(job)}
             print("<job", *(f"{key}={quoteattr(str(value))}" for key, value in row.items()), "/>")
@@ -190,7 +199,8 @@ class LSF:
             fail("Bad RUNLIMIT specification. Job not submitted.", 255)
         walltime = seconds(options["-W"], 60) if "-W" in options else None
         job_id = self.engine.submit(options["-J"], options.get("-q"), walltime, script)
-        print(f"Job <{job_id}> is submitted to default queue <normal>.")
+        if "BSUB_QUIET" not in os.environ:
+            print(f"Job <{job_id}> is submitted to default queue <normal>.")
 
     def bkill(self, *ids):
         ids = list(self.engine.live()) if "0" in ids else ids
@@ -205,6 +215,8 @@ class LSF:
             self.engine.jobs() if "-a" in arguments else self.engine.live()
         ).items():
             row = {"JOBID": job_id, "JOB_NAME": job["name"], "RUN_TIME": f"{ran(job)} second(s)"}
+            if (self.engine.directory / "clock-times").exists():
+                row["RUN_TIME"] = clock(ran(job))
             if job["state"] == "waiting":
                 row |= {"STAT": "PEND", "PEND_REASON": "The queue is inactivated by its admin;"}
             elif job["state"] == "running":
@@ -256,11 +268,13 @@ class OAR:
                 row |= {"state": "Running", "startTime": job["began"]}
                 row["assigned_network_address"] = ["node1"]
             if job["state"] == "ended":
-                code = job["code"] or 0
                 row["state"] = "Error" if job["why"] else "Terminated"
+            if job["state"] == "ended" and "-f" in dict(options):
+                code = job["code"] or 0
                 row["exit_code"] = None if job["why"] else (code << 8 if code >= 0 else -code)
                 row["events"] = [{"type": t} for t in dict(self.events).get(job["why"], [])]
-        print(json.dumps(rows))
+        if rows:
+            print(json.dumps(rows))
 
 
 SCHEDULERS = {"pbspro": PBSPro, "torque": Torque, "moab": Moab, "lsf": LSF, "oar": OAR}

@@ -1,7 +1,8 @@
 """A tiny batch system that really runs jobs. The stand-in commands are fronts for it.
 
 Its directory holds one file for each job, and these switches, which tests create:
-`down` (the controller does not answer) and `cap` (the most jobs that may be queued).
+`down` (the controller does not answer) and `cap` (the most jobs that may be queued);
+for PBS Pro `no-history` (it forgets finished jobs), and for LSF `clock-times` (hh:mm:ss).
 Jobs run in any queue but "down", where they wait, and "nope", which does not exist.
 """
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from prefect_hpcdask.backends.batch.dialect import Dialect, mebibytes
-from prefect_hpcdask.backends.batch.queue import Entry, Queue, exited, unreadable
+from prefect_hpcdask.backends.batch.queue import Entry, Queue, exited, seconds, unreadable
 from prefect_hpcdask.core.jobs import Cause, Ended, Held, JobStatus, Pending, Running
 
 _FIELDS = "jobid job_name stat exit_code exit_reason pend_reason first_host run_time"
@@ -15,7 +15,7 @@ _NONE = r"No (unfinished )?job found|is not found"
 _REASONS = {
     r"TERM_(RUNLIMIT|DEADLINE)|run time limit": Cause.WALLTIME,
     r"TERM_(MEMLIMIT|SWAP)|memory usage limit": Cause.MEMORY,
-    r"TERM_PREEMPT|preempt": Cause.PREEMPTION,
+    r"TERM_(PREEMPT|RC)\b|preempt": Cause.PREEMPTION,  # RC: a cloud took its host back
     r"TERM_(FORCE_|BUCKET_)?(OWNER|ADMIN|KILL)|killed by (owner|root)": Cause.CANCELLED,
     r"TERM_(ZOMBIE|REMOVE_HUNG_JOB)": Cause.NODE_FAILURE,
 }
@@ -48,6 +48,11 @@ class LSFQueue(Queue):
             Entry(job["JOBID"], job["JOB_NAME"], _status(job)) for job in records if "STAT" in job
         ]
 
+    def environment(self, submitting: bool) -> dict[str, str]:
+        kept = super().environment(submitting)
+        kept.pop("BSUB_QUIET", None)  # it would hide the job's id
+        return kept
+
 
 def _status(job: Mapping[str, str]) -> JobStatus:
     state = job["STAT"]
@@ -66,8 +71,8 @@ def _status(job: Mapping[str, str]) -> JobStatus:
         if state == "EXIT" and not code.isdigit():
             return Ended(Cause.CRASH, f"EXIT {reason}".strip())
         return exited(int(code) if code.isdigit() else 0)
-    ran = re.match(r"\d+", job.get("RUN_TIME", ""))
-    return Running(job.get("FIRST_HOST", ""), float(ran[0]) if ran else None)
+    ran = job.get("RUN_TIME", "").partition(" ")[0]  # "75 second(s)", or 00:01:15 at some sites
+    return Running(job.get("FIRST_HOST", ""), seconds(ran))
 
 
 class LSFDialect(Dialect):

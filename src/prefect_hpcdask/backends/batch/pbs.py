@@ -51,13 +51,15 @@ class PBSProQueue(Queue):
 
     def _jobs(self, ids: list[str]) -> Mapping[str, Mapping[str, Any]]:
         history = ["-x"] if self._keeps_history else []
-        try:
-            output = self.ask("qstat", *history, "-f", "-F", "json", *ids, harmless=_UNKNOWN_JOB)
-        except QueueError as error:
-            if not history or "job history" not in str(error):
-                raise
+        qstat = [self._beside_submit("qstat"), *self.options]
+        answer = self.run([*qstat, *history, "-f", "-F", "json", *ids])
+        # A server without history refuses -x, yet qstat exits with 0 and lists no job.
+        if history and "maintain job history" in answer.err:
             self._keeps_history = False
             return self._jobs(ids)
+        if answer.failed(_UNKNOWN_JOB):
+            raise QueueError(f"qstat failed: {answer.words}")
+        output = answer.out
         # PBS does not escape the backslashes in a job's environment.
         repaired = re.sub(r'\\(["\\/]|u[0-9a-fA-F]{4})?', lambda m: m[0] if m[1] else r"\\", output)
         try:
@@ -99,6 +101,10 @@ class PBSProQueue(Queue):
 
 class TorqueQueue(PBSProQueue):
     label = "Torque"
+    transient = (
+        rf"{PBSProQueue.transient}|too busy|\bTime out|transient failure"
+        r"|(connection to|data to|data from) socket|Socket close"
+    )
     exit_statuses: ClassVar[Mapping[int, Cause]] = {-11: Cause.WALLTIME, -10: Cause.MEMORY}
 
     def _jobs(self, ids: list[str]) -> Mapping[str, Mapping[str, Any]]:
