@@ -9,7 +9,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,7 +17,7 @@ from distributed.core import Status
 
 from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.remote import messages
-from prefect_hpcdask.remote.background import Tasks
+from prefect_hpcdask.remote.background import Tasks, call_soon
 from prefect_hpcdask.remote.cursor import Cursor
 from prefect_hpcdask.remote.link import Link
 from prefect_hpcdask.remote.questions import Questions, answer
@@ -69,8 +68,7 @@ class Agent:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
     def soon(self, callback: Callable[..., Any], *args: Any) -> None:
-        with suppress(RuntimeError):  # the worker has closed
-            self.loop.call_soon_threadsafe(callback, *args)
+        call_soon(self.loop, callback, *args)
 
     def run_batch(self, data: bytes) -> None:
         assert self._workshop

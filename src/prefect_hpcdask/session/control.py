@@ -8,7 +8,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from prefect_hpcdask import wording
@@ -19,7 +18,7 @@ from prefect_hpcdask.calls.results import Results
 from prefect_hpcdask.core import commands, events, ledger
 from prefect_hpcdask.core.planner import Planner
 from prefect_hpcdask.errors import ClusterError, HPCDaskError
-from prefect_hpcdask.remote.background import Tasks
+from prefect_hpcdask.remote.background import Tasks, call_soon
 from prefect_hpcdask.remote.messages import Recall
 from prefect_hpcdask.session import queue
 from prefect_hpcdask.session.batches import Batches
@@ -239,8 +238,7 @@ class Control:
             self.connection.forget_blob(key)
 
     def _soon(self, callback: Callable[..., None], *args: Any) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(callback, *args)
+        call_soon(self._loop, callback, *args)
 
     def _on_callback_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # Dask's client shares this loop, and its stray errors are no reason to end the run.

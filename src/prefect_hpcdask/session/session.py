@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from prefect.client.schemas.objects import State
@@ -24,6 +24,7 @@ from prefect_hpcdask.core import ledger
 from prefect_hpcdask.errors import ClusterError
 from prefect_hpcdask.futures import Hold
 from prefect_hpcdask.remote.api_access import ApiAccess
+from prefect_hpcdask.remote.background import call_soon
 from prefect_hpcdask.report.reporter import Reporter
 from prefect_hpcdask.session.control import Control
 from prefect_hpcdask.session.front_desk import FrontDesk
@@ -192,8 +193,7 @@ class Session:
         closing.result()
 
     def _soon(self, callback: Callable[..., Any], *args: Any) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(callback, *args)
+        call_soon(self._loop, callback, *args)
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
