@@ -127,6 +127,7 @@ class Packer(CodePickler):
             if (size := _immutable_size(values)) is not None:
                 self.bytes_per_item += size
                 return Plain(list(values))
+        values = list(values)  # a range makes each number anew, and their ids would repeat
         seen: dict[int, Packed] = {}
         for index, value in enumerate(values):
             if id(value) not in seen:
