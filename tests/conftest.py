@@ -17,6 +17,7 @@ os.environ.update(
 import pytest  # noqa: E402
 
 from tests.support import testbeds  # noqa: E402
+from tests.support.impostor import impostor  # noqa: E402, F401
 from tests.support.server import PrefectServer  # noqa: E402
 
 

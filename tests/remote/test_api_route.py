@@ -9,7 +9,6 @@ import threading
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -65,34 +64,6 @@ def opened(access, answer=None, own_settings=None):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
-
-
-@pytest.fixture
-def impostor():
-    """An HTTP server that is not Prefect's. It keeps requests, and gives `replies`, then 200."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            server.requests.append((self.path, self.headers, body))
-            status, headers = server.replies.pop(0) if server.replies else (200, {})
-            self.send_response(status)
-            for name, value in {**headers, "Content-Length": "2"}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(b"{}")
-
-        do_POST = do_CONNECT = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.replies = [], []
-        server.address = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

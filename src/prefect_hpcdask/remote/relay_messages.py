@@ -51,7 +51,7 @@ class Reply:
     @property
     def retry_after(self) -> float:
         try:
-            return float(self.headers.get("retry-after", 1))
+            return max(0.0, min(float(self.headers.get("retry-after", 1)), 3600.0))
         except ValueError:
             return 1
 

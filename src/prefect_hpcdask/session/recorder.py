@@ -18,6 +18,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 from uuid import UUID
 
+import httpx
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
 from prefect.client.schemas.objects import State, StateType
@@ -29,6 +30,7 @@ from prefect_hpcdask.calls.call import Edges, Recipe
 from prefect_hpcdask.calls.cells import Pickled, Stated
 from prefect_hpcdask.calls.task_runs import new_task_run, report_state
 from prefect_hpcdask.core.sizing import BACKLOG_LIMIT
+from prefect_hpcdask.remote.relay_messages import Reply
 
 CHUNK = 200  # the most runs that the API lists at once
 POLL_SECONDS = 2.0
@@ -115,7 +117,7 @@ class Recorder:
                     f"The Prefect server does not answer ({error!r}). No result is lost; task "
                     "runs are reported again when it is back, and work may wait for that.",
                 )
-                time.sleep(1)
+                time.sleep(_pause_after(error))
             self._on_backlog(backlog := self.backlog)
             if backlog >= BACKLOG_LIMIT:
                 self._say_once(
@@ -195,6 +197,13 @@ class Recorder:
         if topic not in self._said:
             self._said.add(topic)
             self._say("warning", message)
+
+
+def _pause_after(error: Exception) -> float:
+    """Prefect's client obeys Retry-After too, but not on the answer at which it gives up."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return Reply(error.response.status_code, dict(error.response.headers)).retry_after
+    return 1
 
 
 def _traceback_of(end: Stated) -> str:
