@@ -135,6 +135,8 @@ class GroupDropped:
 
 @dataclass(frozen=True)
 class GroupCancelled:
+    """Ends a group as the loss of its parent would. The simulation sends it at random times."""
+
     group: Group
 
 

@@ -11,8 +11,6 @@ from distributed.protocol import Serialize
 
 logger = logging.getLogger(__name__)
 
-logger = logging.getLogger(__name__)
-
 
 class Link:
     def __init__(self, comm: Comm) -> None:

@@ -150,7 +150,7 @@ class Batches:
         if batch.lane.tracked:
             self._expect_run(group, index, end)
         if index in group.recomputing:
-            self._control.counts.completed(group, 0)  # it was counted, but its rerun is news
+            self._control.counts.recomputed(group)
             return
         if end.type == "COMPLETED":
             self._control.counts.completed(group, 1)

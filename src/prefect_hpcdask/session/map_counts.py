@@ -55,6 +55,10 @@ class MapCounts:
         tally.states["completed"] += count
         self._changed[tally] = None
 
+    def recomputed(self, group: Group) -> None:
+        """The item was counted the first time, but the map's reruns and timing have changed."""
+        self._changed[tally_of(group)] = None
+
     def ended_badly(self, group: Group, index: int, outcome: Stated, count: int = 1) -> None:
         tally = tally_of(group)
         tally.states[STATE_NAMES.get(outcome.type, "failed")] += count

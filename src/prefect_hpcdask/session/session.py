@@ -111,23 +111,27 @@ class Session:
             return
         # Prefect has set the flow run's state by now, unless the run is being interrupted.
         state = None if error else self._flow_run.state
-        try:
-            if state and state.is_completed():
-                gc.collect()  # so that only the futures that really outlive the flow are saved
-                self._wait_for(control.finish_work(self._time_left()))
-        except BaseException:
-            state = None
-            raise
-        finally:
-            unseen = control.error if state and not self._error_was_raised else None
-            if unseen and state and state.is_completed():
-                state = Failed(message=f"{type(unseen).__name__}: {unseen}")
-            else:
-                unseen = None
+        if state and state.is_completed():
+            self._close_after_success(control, state)
+        else:
             self._close(control, state)
-        if unseen:
-            self._context.client.set_flow_run_state(self.flow_run_id, state, force=True)  # type: ignore[arg-type]
-            raise unseen
+
+    def _close_after_success(self, control: Control, state: State[Any]) -> None:
+        try:
+            gc.collect()  # so that only the futures that really outlive the flow are saved
+            self._wait_for(control.finish_work(self._time_left()))
+        except BaseException:
+            self._close(control, None)
+            raise
+        if (unseen := control.error) is None or self._error_was_raised:
+            self._close(control, state)
+            return
+        # The cluster failed and the flow never asked for a result, so it must not stay Completed.
+        failed = Failed(message=f"{type(unseen).__name__}: {unseen}")
+        self._close(control, failed)
+        client: Any = self._context.client
+        client.set_flow_run_state(self.flow_run_id, failed, force=True)
+        raise unseen
 
     def _time_left(self) -> float:
         timeout = self._context.flow and self._context.flow.timeout_seconds

@@ -30,7 +30,7 @@ class Work:
     blobs: list[Blob]
     owner: str | None  # the worker whose item submitted it
     largest: int = 0  # of the outcomes that came home, which go out again as arguments
-    followers: list[Group] = field(default_factory=list)
+    consumers: list[Group] = field(default_factory=list)  # groups that take any of its results
 
     def input(self, item: ItemId) -> Ref:
         return self.upstream[item[0]], item[1]
@@ -39,7 +39,7 @@ class Work:
         call = self.call
         call.static, call.columns, call.wait_for, call.dask_futures = {}, {}, None, []
         call.item_edges, call.assets = {}, {}
-        self.upstream, self.blobs, self.followers = {}, [], []
+        self.upstream, self.blobs, self.consumers = {}, [], []
 
 
 class Workload:
@@ -79,21 +79,21 @@ class Workload:
         for source in upstream.values():
             group.argument_bytes += source.call.largest
             if source.unfinished:
-                source.call.followers.append(group)
+                source.call.consumers.append(group)
         self.held[call.id] = self.unfinished[call.id] = group
         return group
 
     def note_size(self, group: Group, size: int) -> None:
         work: Work = group.call
         if size > work.largest:
-            for follower in work.followers:
-                follower.argument_bytes += size - work.largest
+            for consumer in work.consumers:
+                consumer.argument_bytes += size - work.largest
             work.largest = size
 
     def tidy(self, group: Group) -> None:
         if not group.active:
             self.unfinished.pop(group.call.call.id, None)
-            group.call.followers = []
+            group.call.consumers = []
             if not (group.stored or group.absent):  # else they may be needed to recompute
                 group.call.release_arguments()
 
