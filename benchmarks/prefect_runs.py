@@ -55,7 +55,7 @@ def _runner(trial: Trial, meter: Meter):
         "cores": WORKERS_PER_JOB,
         "processes": WORKERS_PER_JOB,
         "memory": "1GB",
-        "walltime": "2m",
+        "walltime": "10m",
         "scheduler_options": {"host": "127.0.0.1"},
     }
     return ours.HPCDaskTaskRunner(
@@ -129,4 +129,5 @@ def _allocation(run_id: str) -> dict[str, float]:
     starts = {entry["job"]: entry["at"] for entry in entries if entry["type"] == "JobStarted"}
     ends = {entry["job"]: entry["at"] for entry in entries if entry["type"] == "JobEnded"}
     held = sum(ends[job] - start for job, start in starts.items())
-    return {"held_seconds": held * WORKERS_PER_JOB, "jobs": len(starts)}
+    jobs = len(starts)
+    return {"held_seconds": held * WORKERS_PER_JOB, "jobs": jobs, "workers": jobs * WORKERS_PER_JOB}

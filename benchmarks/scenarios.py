@@ -105,14 +105,16 @@ def schedules(bench: Bench) -> list[Goal]:
 
 
 def relay(bench: Bench) -> list[Goal]:
-    """One-second items on two-minute Slurm jobs of two workers, for two walltimes."""
+    """One-second items on ten-minute Slurm jobs of two workers, for two walltimes."""
     if not shutil.which("sbatch"):
         raise TrialFailed("there is no sbatch on the PATH")
-    [runs] = bench.run(Trial("ours-slurm", "marked", bench.size(480, 6)), at_once=3)
+    [runs] = bench.run(Trial("ours-slurm", "marked", bench.size(2_400, 6)), at_once=3)
     busy = ratios(each(runs, "busy_seconds"), each(runs, "held_seconds"))
+    idle = [(run["held_seconds"] - run["busy_seconds"]) / run["workers"] for run in runs]
     return [
         Goal("share of the time held that workers were busy", busy, at_least=0.9),
         Goal("items run twice, in all repeats", [sum(each(runs, "run_twice"))], at_most=0),
+        Goal("seconds held and not busy, for each worker", idle),
         Goal("jobs", each(runs, "jobs")),
     ]
 

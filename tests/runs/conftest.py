@@ -17,7 +17,9 @@ def local_cluster(**kwargs):
 @pytest.fixture(scope="module")
 def two_workers():
     shape = {"threads_per_worker": 1, "memory_limit": "1GB", "resources": {"disk": 1}}
-    with local_cluster(n_workers=2, **shape) as cluster:
+    # Or Dask closes a nanny for good, if its worker is away 15 s after any earlier death.
+    patient = {"distributed.deploy.lost-worker-timeout": "1h"}
+    with dask.config.set(patient), local_cluster(n_workers=2, **shape) as cluster:
         yield cluster
 
 
