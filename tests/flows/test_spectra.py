@@ -1,9 +1,12 @@
+from collections import Counter
+
+import h5py
 import pytest
 
 from flows.spectra import spectra
 from tests.flows.recorded import run
 
-WALLTIME = 60
+WALLTIME = 90
 
 
 def test_three_tones_give_three_modes(api, use_profile, tmp_path):
@@ -16,12 +19,21 @@ def test_three_tones_give_three_modes(api, use_profile, tmp_path):
 @pytest.mark.full_size
 @pytest.mark.slurm
 @pytest.mark.timeout(1800)
-def test_data_on_workers_outlives_their_slurm_jobs(api, site, use_profile, tmp_path):
+def test_data_on_workers_outlives_their_slurm_jobs(api, site, use_profile, tmp_path, monkeypatch):
+    def read_and_note(path):
+        with (tmp_path / "reads").open("a") as reads:
+            reads.write(f"{path.name}\n")
+        with h5py.File(path) as file:
+            return file["traces"][:]
+
+    monkeypatch.setattr("flows.spectra.read_traces", read_and_note)
     job = site.runner_settings(cores=2, processes=2, memory="4GB", walltime=f"{WALLTIME}s")
     use_profile(**job, workers=2)
-    done = run(spectra, files=300, tapers=30, scratch=tmp_path)
+    done = run(spectra, files=300, tapers=40, scratch=tmp_path)
     assert site.queued() == {}
     # Without this, the run was too quick to show anything.
     assert len(done.entries("JobStarted")) >= 3
     assert done.summary["workers"]["lost"] == 0
     assert {job["cause"] for job in done.entries("JobEnded")} == {"retired"}
+    # Once for the array and once for the serial check: no data was lost and read again.
+    assert set(Counter((tmp_path / "reads").read_text().split()).values()) == {2}

@@ -68,6 +68,21 @@ def test_the_old_job_goes_as_soon_as_all_of_its_replacement_has_joined():
     assert bench.cancelled == ["t-1"]
 
 
+def test_a_replacement_that_is_slow_to_join_is_not_retired_before_the_job_that_it_replaces():
+    bench = Bench(pool(2, workers_per_job=2, walltime=10 * MINUTE))
+    for job in ("t-1", "t-2"):
+        bench.queue[job] = Running()
+        bench.wait(270)  # so long that its own relief is due as it joins
+        bench.join(job)
+        if job == "t-1":
+            bench.join(job)
+        bench.wait(5)
+    assert not bench.cancelled
+    bench.join("t-2")
+    bench.wait(1)
+    assert bench.cancelled == ["t-1"]
+
+
 def test_a_job_never_overlaps_with_more_than_one_replacement():
     bench = Bench(pool(walltime=HOUR))
     bench.map(5)

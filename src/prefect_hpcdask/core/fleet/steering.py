@@ -76,6 +76,8 @@ class Steering:
         lead, restart_timeout = delays.lead, delays.restart_timeout
         enough = self.scaler.kept * self._plan.workers_per_job
         queued = self._work.has_queue(self._plan.name)
+        # The oldest goes first: a job that is itself about to leave replaces no other.
+        older_one_waits = False
         for job in roster.having(Phase.WORKING):
             if job.short_since is not None and now - job.short_since >= restart_timeout:
                 why = f"it had {len(job.workers)} of its {self._plan.workers_per_job} workers"
@@ -85,12 +87,11 @@ class Steering:
                 too_old = sum(self._work.is_too_old(w, now) for w in job.workers) if queued else 0
                 if too_old or now >= deadline - lead:
                     roster.relieve(job)
-                if (
-                    now >= deadline
-                    or 0 < too_old == len(job.workers)
-                    or (job.relieved and roster.serving - len(job.workers) >= enough)
-                ):
+                spare = not older_one_waits and roster.serving - len(job.workers) >= enough
+                if now >= deadline or 0 < too_old == len(job.workers) or (job.relieved and spare):
                     self._drain(job, _RELAYED, now)
+                elif job.relieved:
+                    older_one_waits = True
 
     def _scale_down(self, now: float) -> None:
         roster, kept = self._roster, self.scaler.kept
