@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import dask.config
 import distributed.comm.tcp
 from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Worker
 from distributed.utils import nbytes
@@ -17,6 +18,15 @@ from tests.support.server import free_port
 
 # More workers than this share one process.
 MOST_PROCESSES = 4
+# Each would then watch that one process, and 200 of them fill a core while they are idle.
+NO_SELF_MONITORING = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "5s",
+    "distributed.admin.tick.cycle": "5s",
+    "distributed.admin.tick.limit": "60s",
+    "distributed.admin.system-monitor.interval": "60s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,7 @@ async def _scheduler(port: str) -> None:
 
 async def _workers(address: str, count: str, memory: str) -> None:
     kind = Nanny if int(count) <= MOST_PROCESSES else Worker
+    dask.config.set(NO_SELF_MONITORING if kind is Worker else {})
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": "."}
     workers = [kind(address, nthreads=1, memory_limit=memory, **options) for _ in range(int(count))]
     await asyncio.gather(*workers)

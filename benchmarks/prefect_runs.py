@@ -29,7 +29,7 @@ def run_flow(trial: Trial, meter: Meter) -> None:
     @flow(name="benchmark", task_runner=_runner(trial, meter))
     def timed() -> str:
         if meter.cluster:
-            warm_up.map([0.2] * 4).result()
+            warm_up.map([0.2] * max(4, trial.workers)).result()
         WORKLOADS.get(trial.workload, _schedule)(trial, meter)
         return flow_run.id
 
