@@ -69,7 +69,9 @@ def small_run():
         entries += [joined(at, f"w{n}", f"node{n}", job=f"j{n}")]
         entries += [ledger.FleetCounted(at, POOL, 3, 2 - n, n + 1)]
     failures = (
-        ledger.FailureGroup("ValueError", 2, "ValueError: tile_017.tif is empty", (17, 90)),
+        ledger.FailureGroup(
+            "ValueError", 2, "builtins.ValueError: tile_017.tif is empty", (17, 90)
+        ),
     )
     return [
         *entries,

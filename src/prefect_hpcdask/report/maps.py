@@ -1,5 +1,6 @@
 """Where each map stands, and the totals of all."""
 
+import re
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 
@@ -155,7 +156,7 @@ class Maps:
 
 
 def _brief(group: FailureGroup) -> FailureGroup:
-    message = group.message.removeprefix(f"{group.exception}: ")
+    message = re.sub(rf"^([\w.<>]+\.)?{re.escape(group.exception)}: ", "", group.message)
     return replace(group, message=printable(message, 500))
 
 
