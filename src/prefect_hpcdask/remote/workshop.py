@@ -1,11 +1,20 @@
 """Runs batches on a worker, inside the flow run's Prefect context."""
 
 import contextvars
+import pickle
 import threading
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
-from prefect.context import FlowRunContext, SyncClientContext, TagsContext, hydrated_context
+from prefect.context import (
+    FlowRunContext,
+    SettingsContext,
+    SyncClientContext,
+    TagsContext,
+    hydrated_context,
+)
+from prefect.settings import Settings
 
 from prefect_hpcdask.calls.call import Rules
 from prefect_hpcdask.calls.cells import Blob
@@ -22,6 +31,9 @@ if TYPE_CHECKING:
     from prefect_hpcdask.remote.agent import Agent
 
 __all__ = ["ApiRoute", "Workshop", "make_importable"]
+
+_settings_in_use: WeakValueDictionary[bytes, Settings] = WeakValueDictionary()
+_settings_lock = threading.Lock()
 
 
 class Workshop:
@@ -84,9 +96,19 @@ class Workshop:
         # The flow has checked the version, and a server that is away must not stop items.
         client = settings.setdefault("settings", {}).setdefault("client", {})
         client["server_version_check_enabled"] = False
+        shared = _shared_settings(settings["settings"])
         with ExitStack() as stack:
-            stack.enter_context(hydrated_context({"settings_context": settings}))
+            stack.enter_context(SettingsContext(profile=settings["profile"], settings=shared))
             stack.enter_context(SyncClientContext())
             stack.enter_context(hydrated_context(serialized))
             self.nested.builder.adopt_context(Blob(key))
             return stack.pop_all()
+
+
+def _shared_settings(values: dict[str, Any]) -> Settings:
+    """Building them reads dozens of files, so one process's workers and subflows share a copy."""
+    key = pickle.dumps(values)
+    with _settings_lock:
+        if (settings := _settings_in_use.get(key)) is None:
+            settings = _settings_in_use[key] = Settings(**values)
+        return settings
