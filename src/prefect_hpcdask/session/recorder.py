@@ -34,6 +34,7 @@ from prefect_hpcdask.remote.relay_messages import Reply
 
 CHUNK = 200  # the most runs that the API lists at once
 POLL_SECONDS = 2.0
+NEARLY_DONE_RUNS = 50
 MISSING_AFTER_SECONDS = 10.0
 MOST_REPAIRS = 4
 PATIENCE_SECONDS = 90.0  # at the end of a run, with a server that records nothing
@@ -104,8 +105,9 @@ class Recorder:
     def _run(self) -> None:
         self._client = get_client(sync_client=True)
         while not self._abandoned and (self._chunks or self._new or not self._closing):
-            hurried = self._closing or self.backlog >= BACKLOG_LIMIT
-            self._wake.wait(0.3 if hurried else POLL_SECONDS)
+            # A count costs the server as much as a task run does, so one that is behind gets few.
+            nearly_done = self._closing and self.backlog < NEARLY_DONE_RUNS
+            self._wake.wait(0.3 if nearly_done else POLL_SECONDS)
             self._wake.clear()
             try:
                 self._count_recorded()
