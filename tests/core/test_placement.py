@@ -33,6 +33,13 @@ def test_batches_start_small_grow_to_thirty_seconds_and_shrink_toward_the_end():
     assert sum(sizes(bench)) == 10_000 and len(sizes(bench)) < 100
 
 
+@pytest.mark.parametrize(("seconds", "size"), [(3, 7), (10, 3), (100, 1)])
+def test_a_small_share_goes_whole_if_it_is_at_most_thirty_seconds_of_work(seconds, size):
+    bench = working(10)
+    bench.map(70, lane=measured(seconds))
+    assert sizes(bench)[0] == size
+
+
 @pytest.mark.parametrize("seconds", [1e-6, 0.01, 100])
 def test_the_batches_in_flight_follow_the_fleet_and_not_the_map(seconds):
     bench = working(3, threads=2)

@@ -6,6 +6,7 @@ from prefect_hpcdask.core.items import Lane
 
 TARGET_SECONDS = 30.0
 SHORT_SECONDS = 1.0  # splitting a batch shorter than this costs more than it evens out
+FEW_ITEMS = 8  # nor is a share this small halved, since idle workers can recall its items
 REPORT_SECONDS = 0.5
 MAX_ITEMS = 100_000
 MAX_ARGUMENT_BYTES = 16_000_000
@@ -31,7 +32,8 @@ def _measured_size(lane: Lane, threads: int, memory: int | None) -> int:
     left = lane.queued + lane.upcoming
     # Half of a fair share, so that batches shrink toward the end and workers finish together.
     size = min(TARGET_SECONDS / pace.seconds, 4 * pace.overall.count, left / (2 * threads))
-    size = max(size, min(SHORT_SECONDS / pace.seconds, math.ceil(left / threads)))
+    unsplit = max(SHORT_SECONDS / pace.seconds, min(FEW_ITEMS, TARGET_SECONDS / pace.seconds))
+    size = max(size, min(unsplit, math.ceil(left / threads)))
     if memory and pace.result_bytes:
         size = min(size, memory * RESULT_SHARE_OF_MEMORY / pace.result_bytes)
     return min(MAX_ITEMS, int(size))
