@@ -56,6 +56,24 @@ def test_a_flood_of_failures_stays_findable_and_small(run):
     assert "Traceback" in eventually(lambda: done.logged(" 9999\nThe first"))[0].message
 
 
+def test_batches_that_start_together_share_a_graph_and_each_reaches_its_worker(run, two_workers):
+    class Graphs(distributed.SchedulerPlugin):
+        def update_graph(self, scheduler, *, tasks, **details):
+            sizes.append(len(tasks))
+
+    @task
+    def where(_):
+        return distributed.get_worker().address
+
+    sizes = []
+    two_workers.scheduler.add_plugin(Graphs(), name="graphs")
+    try:
+        addresses = run(lambda: where.map(range(2)).result()).result()
+    finally:
+        two_workers.scheduler.remove_plugin("graphs")
+    assert sizes == [2] and set(addresses) == set(two_workers.scheduler.workers)
+
+
 def test_a_loop_of_submits_shares_batches(run):
     def body():
         with options(batching=Batching(track="batches")):

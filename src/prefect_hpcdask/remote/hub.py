@@ -32,6 +32,11 @@ RECENT_WORKERS = 2000
 logger = logging.getLogger(__name__)
 
 
+def pause_for(workers: int) -> float:
+    """A write costs the scheduler more than its frames do, so a large fleet's news is gathered."""
+    return min(workers // 20, 10) * 0.01
+
+
 class Hub(SchedulerPlugin):
     def __init__(self, tag: str) -> None:
         self.name = tag
@@ -73,6 +78,7 @@ class Hub(SchedulerPlugin):
 
     def _tell_flow(self, *frame: Any) -> None:
         if self._flow:
+            self._flow.pause = pause_for(len(self._links))
             self._flow.send(*frame)
 
     async def _serve_flow(self, comm: Comm) -> None:

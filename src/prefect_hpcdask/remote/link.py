@@ -17,6 +17,7 @@ class Link:
         self._comm = comm
         self._outbox: list[tuple[Any, ...]] = []
         self._writer: asyncio.Task[None] | None = None
+        self.pause = 0.0  # after each write, so that more frames share the next
 
     @classmethod
     async def open(
@@ -37,6 +38,8 @@ class Link:
             while self._outbox:
                 frames, self._outbox = self._outbox, []
                 await self._comm.write(frames)
+                if self.pause:
+                    await asyncio.sleep(self.pause)
         except Exception as error:
             level = logging.DEBUG if isinstance(error, OSError) else logging.ERROR
             logger.log(level, "Could not write to %s", self._comm, exc_info=True)

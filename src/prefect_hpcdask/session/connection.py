@@ -1,11 +1,13 @@
 """The flow's connection to one Dask scheduler: a client, and the link to the hub."""
 
 import asyncio
+import logging
 import pickle
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import dask
 from distributed import Client, Future, performance_report
 from distributed.protocol import to_serialize
 
@@ -22,6 +24,17 @@ from prefect_hpcdask.remote.questions import Questions
 from prefect_hpcdask.remote.tls_errors import contain_tls_errors
 
 NOT_INSTALLED = "Install the same version of prefect-hpcdask there."
+GRAPH_BYTES = 1_000_000  # batches share a graph up to this
+
+logger = logging.getLogger(__name__)
+
+
+class Unsent(NamedTuple):
+    key: str
+    worker: str
+    address: str
+    spec: bytes
+    resources: dict[str, float]
 
 
 class Connection:
@@ -35,6 +48,8 @@ class Connection:
         self._demand = Demand(0, 0, 0)
         self._uploaded: set[str] = set()
         self._batches: dict[int, Future[None]] = {}
+        self._unsent: dict[int, Unsent] = {}
+        self._unsent_bytes = 0
         self._performance: performance_report | None = None
         self._link_closed = asyncio.Event()
 
@@ -88,21 +103,36 @@ class Connection:
             self._link.send("forget", key)
 
     def start_batch(self, worker: str, spec: BatchSpec, resources: Mapping[str, float]) -> None:
-        # If the client has lost its scheduler, so has the link, and the batch will be run again.
-        if self._client.status != "running":
-            self._link.abort()
+        data = pickle.dumps(spec, pickle.HIGHEST_PROTOCOL)
+        if self._unsent_bytes + len(data) > GRAPH_BYTES:
+            self._send_batches()
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send_batches)
+        key, address = f"{spec.recipe.name}-{self._tag}-{spec.id}", self.workers[worker].address
+        self._unsent[spec.id] = Unsent(key, worker, address, data, dict(resources))
+        self._unsent_bytes += len(data)
+
+    def _send_batches(self) -> None:
+        """One graph for all the batches of a turn costs the scheduler little more than one."""
+        unsent, self._unsent, self._unsent_bytes = self._unsent, {}, 0
+        if not unsent:
             return
-        self._batches[spec.id] = self._client.submit(
-            run_batch,
-            self._tag,
-            worker,
-            pickle.dumps(spec, pickle.HIGHEST_PROTOCOL),
-            key=f"{spec.recipe.name}-{self._tag}-{spec.id}",
-            workers=[self.workers[worker].address],
-            resources=dict(resources) or None,
-        )
+        keys, workers, addresses, specs, resources = zip(*unsent.values(), strict=True)
+        needs = {"resources": dict(zip(keys, resources, strict=True)).get} if any(resources) else {}
+        try:
+            with dask.annotate(workers=dict(zip(keys, addresses, strict=True)).get, **needs):
+                columns = [self._tag] * len(keys), workers, specs
+                futures = self._client.map(run_batch, *columns, key=list(keys), pure=False)
+        except Exception:
+            # As a rule the scheduler is lost. Ending the link makes the run say so, or rebuild.
+            if self._client.status == "running":
+                logger.exception("Could not submit batches to the Dask scheduler")
+            self._link.abort()
+        else:
+            self._batches.update(zip(unsent, futures, strict=True))
 
     def forget_batch(self, batch: int) -> None:
+        self._unsent.pop(batch, None)
         self._batches.pop(batch, None)
 
     def tell_demand(self, demand: Demand) -> None:
@@ -157,6 +187,7 @@ class Connection:
 
     async def close(self) -> None:
         self._link.abort()
+        self._unsent.clear()
         self._batches.clear()
         with suppress(Exception):
             await asyncio.wait_for(self._client.close(), 2)

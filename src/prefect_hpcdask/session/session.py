@@ -127,7 +127,7 @@ class Session:
             self._close(control, state)
             return
         # The cluster failed and the flow never asked for a result, so it must not stay Completed.
-        failed = Failed(message=f"{type(unseen).__name__}: {unseen}")
+        failed: State[Any] = Failed(message=f"{type(unseen).__name__}: {unseen}")
         self._close(control, failed)
         client: Any = self._context.client
         client.set_flow_run_state(self.flow_run_id, failed, force=True)
