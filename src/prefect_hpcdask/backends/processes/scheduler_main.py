@@ -15,6 +15,7 @@ from distributed import Scheduler
 from prefect_hpcdask.backends.processes import tuning
 from prefect_hpcdask.backends.processes.child import Parent
 from prefect_hpcdask.private.dask_servers import calm_scheduler, load_dashboard_on_first_visit
+from prefect_hpcdask.remote.tls_errors import contain_tls_errors
 
 
 async def serve(parent: Parent) -> None:
@@ -75,6 +76,7 @@ def main() -> None:
     logging.getLogger("distributed").setLevel(logging.WARNING)
     # Each job knocks once, without a handshake, to learn whether the run is still there.
     logging.getLogger("distributed.comm.tcp").addFilter(lambda line: "EOF" not in line.getMessage())
+    contain_tls_errors()  # or such a knock closes healthy connections
     with suppress(ValueError, OSError):  # each worker holds several connections
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
