@@ -2,6 +2,7 @@ import contextvars
 import inspect
 import pickle
 
+import prefect
 from prefect import futures, task
 from prefect.context import AsyncClientContext
 from prefect.states import Completed
@@ -30,7 +31,9 @@ class Probe(private.FutureBase):
 def test_prefect_asks_a_future_whether_it_is_done_and_registers_wakers():
     done, pending = Probe(True), Probe(False)
     assert futures.wait([done, pending], timeout=0.01) == ({done}, {pending})
-    assert (done.calls, pending.calls) == ([], ["added", "removed"])
+    leaves_its_waker = prefect.__version__.startswith("3.8.")
+    assert done.calls == []
+    assert pending.calls == (["added"] if leaves_its_waker else ["added", "removed"])
 
 
 def test_prefect_tests_only_the_truth_of_a_final_state():
