@@ -113,6 +113,6 @@ def test_names_stay_text_on_the_page(api, report_run, ui):
     [report] = reading.artifacts(api, report_run(run_named(AWKWARD)), key="hpcdask-report")
     with visit(api, f"{ui}/artifacts/artifact/{report['id']}") as page:
         page.get_by_alt_text(TIMELINE).wait_for()
-        [[_, _, _, why, _]] = rows(page, "Lost at")
-        assert why == f"crash: {AWKWARD}"
+        # The UI may swap the table between two reads.
+        eventually(lambda: [row[3:4] for row in rows(page, "Lost at")] == [[f"crash: {AWKWARD}"]])
         assert page.locator("td :is(a, b, em), li :is(b, em), a[href*=example]").count() == 0
