@@ -70,11 +70,10 @@ def test_the_old_job_goes_as_soon_as_all_of_its_replacement_has_joined():
 
 def test_a_replacement_that_is_slow_to_join_is_not_retired_before_the_job_that_it_replaces():
     bench = Bench(pool(2, workers_per_job=2, walltime=10 * MINUTE))
-    for job in ("t-1", "t-2"):
+    for job, joining in (("t-1", 2), ("t-2", 1)):
         bench.queue[job] = Running()
         bench.wait(270)  # so long that its own relief is due as it joins
-        bench.join(job)
-        if job == "t-1":
+        for _ in range(joining):
             bench.join(job)
         bench.wait(5)
     assert not bench.cancelled
