@@ -74,6 +74,36 @@ def test_batches_that_start_together_share_a_graph_and_each_reaches_its_worker(r
     assert sizes == [2] and set(addresses) == set(two_workers.scheduler.workers)
 
 
+def test_finished_batches_leave_the_scheduler_in_groups_and_large_ones_at_once(
+    run, dask_client, tmp_path
+):
+    @task
+    def stay():
+        eventually((tmp_path / "released").exists)
+
+    @task
+    def measure(text):
+        return len(text)
+
+    def held():
+        return dask_client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+
+    def body():
+        staying = stay.submit()
+        for finished in range(1, 9):
+            measure.submit("").result()
+            eventually(lambda expected=1 + finished % 8: held() == expected, timeout=20)
+        with options(batching=Batching(size=100, track="batches")):
+            measure.map([f"{x:20000}" for x in range(100)]).result()
+        eventually(lambda: held() == 1, timeout=20)
+        measure.submit("").result()
+        (tmp_path / "released").touch()
+        staying.result()
+        eventually(lambda: held() == 0, timeout=20)
+
+    run(body).result()
+
+
 def test_a_loop_of_submits_shares_batches(run):
     def body():
         with options(batching=Batching(track="batches")):

@@ -55,7 +55,7 @@ class Batches:
     def forget(self, command: commands.ForgetBatch) -> None:
         batch, run = self._running.pop(command.batch.id)
         if self._control.connection:
-            self._control.connection.forget_batch(batch.id)
+            self._control.connection.forget_batch(batch.id, lost=command.lost)
         end = COMPLETED._replace(type="FAILED", name="Failed") if batch.id in self._failed else None
         self._failed.discard(batch.id)
         if run and (batch.done or (command.lost and batch.announced)):

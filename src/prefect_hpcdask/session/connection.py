@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import dask
-from distributed import Client, Future, performance_report
+from distributed import Client, performance_report
 from distributed.protocol import to_serialize
 
 from prefect_hpcdask.backends.base import Endpoint
@@ -22,6 +22,7 @@ from prefect_hpcdask.remote.messages import BatchSpec, Hello
 from prefect_hpcdask.remote.plugins import run_batch
 from prefect_hpcdask.remote.questions import Questions
 from prefect_hpcdask.remote.tls_errors import contain_tls_errors
+from prefect_hpcdask.session.batch_futures import BatchFutures
 
 NOT_INSTALLED = "Install the same version of prefect-hpcdask there."
 GRAPH_BYTES = 1_000_000  # batches share a graph up to this
@@ -47,7 +48,7 @@ class Connection:
         self.workers: dict[str, Hello] = {}
         self._demand = Demand(0, 0, 0)
         self._uploaded: set[str] = set()
-        self._batches: dict[int, Future[None]] = {}
+        self._batches = BatchFutures()
         self._unsent: dict[int, Unsent] = {}
         self._unsent_bytes = 0
         self._performance: performance_report | None = None
@@ -129,11 +130,18 @@ class Connection:
                 logger.exception("Could not submit batches to the Dask scheduler")
             self._link.abort()
         else:
-            self._batches.update(zip(unsent, futures, strict=True))
+            for batch, future, spec in zip(unsent, futures, specs, strict=True):
+                self._batches.hold(batch, future, len(spec))
 
-    def forget_batch(self, batch: int) -> None:
+    def forget_batch(self, batch: int, *, lost: bool) -> None:
         self._unsent.pop(batch, None)
-        self._batches.pop(batch, None)
+        self._batches.finish(batch, len(self.workers))
+        if lost:
+            self._batches.release_spent()
+
+    def forget_worker(self, worker: str) -> Hello:
+        self._batches.release_spent()  # or Dask would wait for that worker, to run them again
+        return self.workers.pop(worker)
 
     def tell_demand(self, demand: Demand) -> None:
         if demand != self._demand:
@@ -165,6 +173,7 @@ class Connection:
         scheduler = self._scheduler
         if not addresses:
             return []
+        self._batches.release_spent()  # or Dask would copy their empty results too
         moved = await scheduler.retire_workers(workers=addresses, remove=False)
         if not (stuck := [address for address in addresses if address not in moved]):
             return []
@@ -188,6 +197,6 @@ class Connection:
     async def close(self) -> None:
         self._link.abort()
         self._unsent.clear()
-        self._batches.clear()
+        self._batches.release_all()
         with suppress(Exception):
             await asyncio.wait_for(self._client.close(), 2)

@@ -97,7 +97,7 @@ class Inbox:
     def _gone(self, worker: str) -> None:
         if worker in self._connection.workers:
             self._control.feed(events.WorkerGone(worker))
-            self._control.threads -= self._connection.workers.pop(worker).threads
+            self._control.threads -= self._connection.forget_worker(worker).threads
         self._control.pool_of.pop(worker, None)
         self._drop_calls_of(worker)
 
