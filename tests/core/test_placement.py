@@ -50,6 +50,13 @@ def test_the_batches_in_flight_follow_the_fleet_and_not_the_map(seconds):
             bench.finish(next(iter(bench.batches.values())), seconds)
 
 
+@pytest.mark.parametrize(("threads", "stride"), [(2, 4), (50, 4), (200, 16), (2000, 32)])
+def test_a_larger_fleet_announces_more_items_at_a_time(threads, stride):
+    bench = working(2, threads=threads // 2)
+    bench.map(1_000_000, lane=measured(0.125))
+    assert {batch.stride for batch in bench.batches.values()} == {stride}
+
+
 def test_few_items_spread_over_many_workers():
     bench = working(4, threads=4)
     bench.map(4)

@@ -205,7 +205,7 @@ class Placement:
     def _start(self, seat: Seat, lane: Lane, parts: list[Part], now: float) -> Batch:
         size = sum(len(indices) for _, indices in parts)
         limit = None if seat.deadline == math.inf else seat.deadline - now - lane.pace.slow
-        stride = sizing.stride(lane, size)
+        stride = sizing.stride(lane, size, sizing.report_seconds(self._threads))
         batch = Batch(next(self._batch_ids), lane, parts, seat.name, stride, limit, now)
         seat.batches[batch.id] = batch
         self._recallable[batch] = None

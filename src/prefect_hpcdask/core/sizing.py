@@ -47,7 +47,15 @@ def items_that_fit(lane: Lane, seconds: float) -> float:
     return 1 + (seconds - needed) // lane.pace.seconds if lane.pace.known else 1
 
 
-def stride(lane: Lane, size: int) -> int:
+def report_seconds(threads: int) -> float:
+    """A large fleet's threads each report less often, much as Dask spaces out its heartbeats.
+
+    The fleet makes 100 reports a second until each covers two seconds, and never more than 500.
+    """
+    return max(REPORT_SECONDS, min(threads / 100, 2.0), threads / 500)
+
+
+def stride(lane: Lane, size: int, seconds: float) -> int:
     if lane.careful:
         return math.ceil(size / CAREFUL_CHECKPOINTS)
-    return max(1, int(REPORT_SECONDS / lane.pace.seconds)) if lane.pace.known else 1
+    return max(1, int(seconds / lane.pace.seconds)) if lane.pace.known else 1

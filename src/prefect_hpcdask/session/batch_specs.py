@@ -15,8 +15,6 @@ from prefect_hpcdask.session.work import Work
 
 # An event must stay under the server's size limit, and the UI's graph readable.
 MOST_EDGES = 1000
-# With more threads than this, each reports less often, so that the hub's load stays level.
-REPORTS_A_SECOND = 500
 
 
 def write_batch(batch: Batch, threads: int, sendable: Callable[[Cell], Cell]) -> BatchSpec:
@@ -30,7 +28,7 @@ def write_batch(batch: Batch, threads: int, sendable: Callable[[Cell], Cell]) ->
         parts,
         batch.stride,
         batch.lane.careful,
-        max(sizing.REPORT_SECONDS, threads / REPORTS_A_SECOND),
+        sizing.report_seconds(threads),
         batch.start_within,
         None if recipe.tracked else (new_call_id(), f"{recipe.name}-batch-{first}-{last}"),
     )
