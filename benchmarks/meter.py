@@ -11,6 +11,9 @@ import psutil
 from benchmarks.bench import Figures
 from benchmarks.cluster import Cluster
 
+# Dask releases tasks after their results are home. The map's release counts, not the warm-up's.
+RELEASE_SECONDS = 0.5
+
 
 class Meter:
     def __init__(self, server_pid: int) -> None:
@@ -28,6 +31,7 @@ class Meter:
     def timing(self, items: int) -> Iterator[None]:
         self.figures.update(items=items, start_seconds=time.perf_counter() - self._born)
         if self.cluster:
+            time.sleep(RELEASE_SECONDS)
             self.cluster.take_counts()
         self._cpu_before = {role: _cpu(pid) for role, pid in self._pids.items()}
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
@@ -38,6 +42,7 @@ class Meter:
         self.figures["flow_cpu"] = time.process_time() - cpu
         self.figures["flow_peak"] = _peak(os.getpid())
         self.figures["flow_growth"] = self.figures["flow_peak"] - memory
+        time.sleep(RELEASE_SECONDS)
         self.read(*self._pids)
         if self.cluster:
             self.figures.update(self.cluster.take_counts())
