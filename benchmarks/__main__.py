@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("scenarios", nargs="*", help="default: all but `recorded`")
-    parser.add_argument("--repeats", type=int, help="default: 3, or 1 for the three long runs")
+    parser.add_argument("--repeats", type=int, help="default: 3, or 1 for `chain` and `recorded`")
     parser.add_argument("--tiny", action="store_true", help="try the harness; figures mean nothing")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.scenarios if name not in SCENARIOS]:

@@ -133,7 +133,6 @@ def fan_out(bench: Bench) -> list[Goal]:
     ours, peer = bench.run(
         Trial("ours-items", "fan-out", size, workers),
         Trial("prefect-dask", "fan-out", size, workers),
-        repeats=1,
     )
     return [
         Goal("times less scheduler CPU", saving(ours, peer, "scheduler_cpu"), at_least=10),
