@@ -1,9 +1,8 @@
 from collections import Counter
 
-import h5py
 import pytest
 
-from flows.spectra import spectra
+from flows.spectra import read_traces, spectra
 from tests.flows.recorded import run
 
 WALLTIME = 90
@@ -23,8 +22,7 @@ def test_data_on_workers_outlives_their_slurm_jobs(api, site, use_profile, tmp_p
     def read_and_note(path):
         with (tmp_path / "reads").open("a") as reads:
             reads.write(f"{path.name}\n")
-        with h5py.File(path) as file:
-            return file["traces"][:]
+        return read_traces(path)
 
     monkeypatch.setattr("flows.spectra.read_traces", read_and_note)
     job = site.runner_settings(cores=2, processes=2, memory="4GB", walltime=f"{WALLTIME}s")
