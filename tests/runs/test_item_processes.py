@@ -19,6 +19,7 @@ from prefect import allow_failure, get_run_logger, runtime, task, unmapped
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 from prefect.concurrency.sync import concurrency
+from prefect.context import get_run_context
 from prefect.events import emit_event
 from prefect.states import Failed
 from prefect.transactions import get_transaction
@@ -203,6 +204,26 @@ def test_hooks_see_the_result_and_the_transaction(run, tmp_path):
     assert run(lambda: work.submit(7).result()).result() == [{"number": 7}]
     assert (tmp_path / "result").read_text() == "[{'number': 7}]"
     assert (tmp_path / "made").read_text() == "a file"
+
+
+def test_items_that_share_a_process_each_have_their_own_context(run, dask_client):
+    def look(number):
+        context = get_run_context()
+        facts = (context.task.name, context.log_prints, context.parameters)
+        return facts, context.task_run.id, context.start_time, os.getpid()
+
+    loud = task(look, name="loud", timeout_seconds=120, log_prints=True)
+    quiet = task(look, name="quiet", timeout_seconds=120)
+
+    def body():
+        with dask.annotate(workers=[min(dask_client.nthreads())]):
+            futures = [each.submit(n) for n, each in enumerate([loud, loud, quiet, loud])]
+            return [(future.task_run_id, *future.result()) for future in futures]
+
+    wanted_ids, facts, ids, starts, pids = zip(*run(body).result(), strict=True)
+    names = ["loud", "loud", "quiet", "loud"]
+    assert list(facts) == [(name, name == "loud", {"number": n}) for n, name in enumerate(names)]
+    assert (ids, len(set(starts)), len(set(pids))) == (wanted_ids, 4, 1)
 
 
 def test_a_process_is_kept_warm_unless_its_item_leaves_something_running(

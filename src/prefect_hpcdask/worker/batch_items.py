@@ -54,7 +54,8 @@ class BatchItems:
         spec = self._spec
         part, index = spec.item_at(self._follow_cursor())
         name = spec.recipe.run_name(part.first_index + index, part.call)
-        scratch, logs, checkpoints = (f"{folder}/{file_name(name)}" for folder in self._folders)
+        own = file_name(name)
+        scratch, logs, checkpoints = (f"{folder}/{own}" for folder in self._folders)
         checkpoints = self._resumable(part, index) or checkpoints
         return Place(name, scratch, f"{logs}.log", checkpoints, spec.grant, spec.job_end)
 

@@ -167,11 +167,12 @@ class FunctionInProcess:
         context, assets = TaskRunContext.get(), AssetContext.get()
         assert context
         task = task_run = None
-        if process.task != recipe.task:
+        new_recipe = None if recipe == process.recipe else recipe
+        if not process.recipe or process.recipe.task != recipe.task:
             task = cluster.wait_for(cluster.store.blob(recipe.task))
         if recipe.tracked or process.task_run != context.task_run.id:
             task_run = pickle.dumps(context.task_run)
-        process.task, process.task_run = recipe.task, context.task_run.id
+        process.recipe, process.task_run = recipe, context.task_run.id
         pickles = {key: self._pickle(process, key, value) for key, value in arguments.items()}
         process.arguments = {
             key: arguments[key]
@@ -188,7 +189,7 @@ class FunctionInProcess:
         with suppress(OSError):  # the watch will find out why
             if first:
                 process.channel.send(first)
-            process.channel.send(Attempt(place, recipe, task, task_run, pickles, made))
+            process.channel.send(Attempt(place, new_recipe, task, task_run, pickles, made))
 
     def _pickle(self, process: Process, key: int | str, value: Any) -> bytes | None:
         """None for a large value that the process has already."""

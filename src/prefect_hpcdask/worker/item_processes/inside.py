@@ -89,7 +89,7 @@ class ItemProcess:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._arguments: dict[int | str, Any] = {}
         self._running = False
-        self._recipe: Recipe | None = None
+        self._recipe: Recipe
         self._batch = ExitStack()
         threading.Thread(target=self._read, name="hpcdask-reader", daemon=True).start()
         self._prepare(self._inbox.get())
@@ -172,7 +172,7 @@ class ItemProcess:
         )
 
     def _load(self, attempt: Attempt) -> None:
-        if new_recipe := attempt.recipe != self._recipe:
+        if attempt.recipe:
             self._batch.close()
             self._batch.enter_context(batch_context(attempt.recipe))
             self._recipe = attempt.recipe
@@ -181,12 +181,10 @@ class ItemProcess:
             function = self._task.fn
             self._function = listing(function) if inspect.isasyncgenfunction(function) else function
             self._defaults = get_parameter_defaults(function)
-        if attempt.task or new_recipe:
-            self._store = get_result_store()
-            if attempt.recipe.tracked:
-                self._store = result_store_for(self._store, self._task)
         if attempt.task_run:
             self._task_run = pickle.loads(attempt.task_run)
+        if attempt.recipe:
+            self._common_context = self._new_context()
         given = attempt.arguments
         self._arguments = {k: self._arguments[k] for k, data in given.items() if data is None}
         self._arguments = {
@@ -194,6 +192,21 @@ class ItemProcess:
             for key, data in given.items()
         }
         given.clear()  # a large argument's pickle would count toward the item's memory
+
+    def _new_context(self) -> TaskRunContext:
+        """Attempts get copies of it, which are much quicker to make."""
+        flow, task, tracked = FlowRunContext.get(), self._task, self._recipe.tracked
+        assert flow
+        store = get_result_store()
+        return TaskRunContext(
+            task=task,
+            task_run=self._task_run,
+            parameters={},
+            log_prints=should_log_prints(task),
+            result_store=result_store_for(store, task) if tracked else store,
+            persist_result=tracked and self._recipe.persist,
+            client=flow.client,
+        )
 
     def _argument(self, data: bytes) -> Any:
         value = pickle.loads(data)
@@ -240,22 +253,18 @@ class ItemProcess:
         self, attempt: Attempt, args: Any, kwargs: Any, stored: dict[str, Any]
     ) -> Iterator[None]:
         """As Prefect's engine, or the batch's own task run, has it on the worker."""
-        flow, task, tracked = FlowRunContext.get(), self._task, attempt.recipe.tracked
+        flow, common, tracked = FlowRunContext.get(), self._common_context, self._recipe.tracked
         assert flow
         flow.run_results.clear()
+        own = {
+            "task_run": self._task_run,
+            "start_time": self._task_run.state.timestamp,
+            "parameters": get_call_parameters(self._task.fn, args, kwargs) if tracked else {},
+        }
         with ExitStack() as stack:
-            if log_prints := should_log_prints(task):
+            if common.log_prints:
                 stack.enter_context(patch_print())
-            context = TaskRunContext(
-                task=task,
-                task_run=self._task_run,
-                parameters=get_call_parameters(task.fn, args, kwargs) if tracked else {},
-                log_prints=log_prints,
-                result_store=self._store,
-                persist_result=tracked and attempt.recipe.persist,
-                client=flow.client,
-            )
-            stack.enter_context(context)
+            stack.enter_context(common.model_copy(update=own))
             if tracked:
                 stack.enter_context(ConcurrencyContext())
                 stored["transaction"] = stored_values(stack.enter_context(Transaction()))

@@ -33,7 +33,7 @@ class Attempt(NamedTuple):
     """Call the task's function once. None stands for what the last attempt was given."""
 
     place: Place
-    recipe: Recipe
+    recipe: Recipe | None
     task: bytes | None
     task_run: bytes | None
     arguments: dict[int | str, bytes | None]  # by position or keyword

@@ -16,6 +16,7 @@ from prefect_hpcdask.core.grants import Grant
 from prefect_hpcdask.processes import tree
 from prefect_hpcdask.processes.child import Child
 from prefect_hpcdask.processes.forks import NUMBER
+from prefect_hpcdask.protocol.calls import Recipe
 from prefect_hpcdask.worker.cluster_link import ClusterLink
 from prefect_hpcdask.worker.item_processes.messages import Channel, ToProcess
 from prefect_hpcdask.worker.meter import meter
@@ -44,7 +45,7 @@ class Process:
         self.exit_code: int | None = None  # also None if the fork server died first
         self.memory_kills = tree.memory_kills()
         self.attempts = 0
-        self.task = ""
+        self.recipe: Recipe | None = None
         self.task_run: Any = None
         self.arguments: dict[int | str, Any] = {}  # the large ones
         self.pinned: frozenset[int] = frozenset()
