@@ -81,6 +81,15 @@ def test_mpi_items_share_a_job_of_two_nodes_under_either_launcher(site, tmp_path
             assert [rank.is_running for rank in ranks_in(place)] == [False, False]
             assert len(list(place.glob("*.saved"))) == 2
 
+    def cancelled():
+        places = [folder(tmp_path, f"unwanted-{name}") for name in LAUNCHERS]
+        futures = across.map(places, list(LAUNCHERS))
+        for future, place in zip(futures, places, strict=True):
+            eventually(partial(has_started, future, place), 180)
+        assert futures.cancel() == 2
+        eventually(lambda: not any(r.is_running for place in places for r in ranks_in(place)))
+        assert [len(list(place.glob("*.saved"))) for place in places] == [2, 2]
+
     def too_large():
         place = folder(tmp_path, "large")
         future = across.submit(place, "srun", megabytes=200)
@@ -92,6 +101,7 @@ def test_mpi_items_share_a_job_of_two_nodes_under_either_launcher(site, tmp_path
         side_by_side()
         assert where_workers_are("PROLOGUE_ON") == [["left", "left"], ["right", "right"]]
         stopped()
+        cancelled()
         too_large()
         with pytest.raises(ProgramFailed, match="ring-mpich exited with status 3"):
             across.submit(folder(tmp_path, "fails", go=True), "srun", status=3).result()
