@@ -226,6 +226,41 @@ def test_items_that_share_a_process_each_have_their_own_context(run, dask_client
     assert (ids, len(set(starts)), len(set(pids))) == (wanted_ids, 4, 1)
 
 
+@both_ways
+def test_a_decorator_gets_its_arguments_as_prefect_passes_them(run, track):
+    def add(first, second=2):
+        return first + second
+
+    @functools.wraps(add)
+    def by_keyword(**given):
+        return given, add(**given)
+
+    @functools.wraps(add)
+    def first_by_position(first, **given):
+        return given, add(first, **given)
+
+    @functools.wraps(add)
+    async def awaited(**given):
+        return by_keyword(**given)
+
+    @functools.wraps(add)
+    async def yielded(**given):
+        for part in by_keyword(**given):
+            yield part
+
+    def body():
+        return [
+            [tuple(result) for result in task(each, timeout_seconds=timeout).map([1, 5]).result()]
+            for timeout in (None, 120)
+            for each in (first_by_position, by_keyword, awaited, yielded)
+        ]
+
+    all_by_keyword = [({"first": 1, "second": 2}, 3), ({"first": 5, "second": 2}, 7)]
+    one_by_keyword = [({"second": 2}, 3), ({"second": 2}, 7)]
+    results = run(body, batching=Batching(track=track)).result()
+    assert results == [one_by_keyword, *[all_by_keyword] * 3] * 2
+
+
 def test_a_process_is_kept_warm_unless_its_item_leaves_something_running(
     run, dask_client, tmp_path
 ):

@@ -30,6 +30,7 @@ from prefect_hpcdask.protocol.worker import BatchSpec, PartSpec
 from prefect_hpcdask.worker.arguments import Argument, Arguments, Shared
 from prefect_hpcdask.worker.attempts import BatchLoop, with_attempts
 from prefect_hpcdask.worker.cursor import Cursor
+from prefect_hpcdask.worker.decorated import taking_positions
 from prefect_hpcdask.worker.engine import run_async_task, run_task
 from prefect_hpcdask.worker.not_ready import why_not_ready
 from prefect_hpcdask.worker.returned import listing
@@ -63,9 +64,9 @@ class ItemCalls:
         self._cursor = cursor
         cursor.thread.will_run(task.fn)
         if inspect.isasyncgenfunction(task.fn):
-            task.fn = listing(task.fn)
+            task.fn = listing(taking_positions(task.fn))
         if task.isasync and spec.recipe.tracked:
-            task.fn = explaining(task.fn)
+            task.fn = explaining(taking_positions(task.fn))
         self._timeout = timeout  # which is enforced already
         self._loader = loader
         self._kept: list[Shared] = []

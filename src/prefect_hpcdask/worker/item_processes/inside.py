@@ -43,6 +43,7 @@ from prefect_hpcdask.protocol.exceptions import cannot_return, pickle_exception
 from prefect_hpcdask.worker.api_route import FLUSH_TIMEOUT, ApiRoute
 from prefect_hpcdask.worker.attempts import BatchLoop, one_attempt
 from prefect_hpcdask.worker.contexts import batch_context, enter_flow_context
+from prefect_hpcdask.worker.decorated import taking_positions
 from prefect_hpcdask.worker.item_processes import messages, transfer
 from prefect_hpcdask.worker.item_processes.messages import Attempt, Channel, Ended, Prepare
 from prefect_hpcdask.worker.item_processes.submitter import ProcessSubmitter
@@ -179,7 +180,9 @@ class ItemProcess:
         if attempt.task:
             self._task: Task[..., Any] = pickle.loads(attempt.task)
             function = self._task.fn
-            self._function = listing(function) if inspect.isasyncgenfunction(function) else function
+            self._function = taking_positions(function)
+            if inspect.isasyncgenfunction(function):
+                self._function = listing(self._function)
             self._defaults = get_parameter_defaults(function)
         if attempt.task_run:
             self._task_run = pickle.loads(attempt.task_run)
