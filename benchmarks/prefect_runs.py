@@ -14,6 +14,7 @@ from benchmarks.meter import Meter
 from benchmarks.plain_peers import time_chain, time_increments, time_programs
 
 MAPS = 22
+TURNS = 20  # half of them in a process, and half on a thread
 WORKERS_PER_JOB = 2
 SERVER_PATIENCE = 60
 
@@ -87,7 +88,21 @@ def _no_op(trial: Trial, meter: Meter) -> None:
 def _own_process(trial: Trial, meter: Meter) -> None:
     # A worker's first such item starts its fork server, as its first item of all loads Prefect.
     increment_apart.with_options(name="warm-up").map(range(4 * trial.workers)).result()
-    time_increments(lambda numbers: increment_apart.map(numbers).result(), trial.size, meter)
+    spent = {"apart_seconds": 0.0, "thread_seconds": 0.0}
+
+    def run(numbers: list[int]) -> list[int]:
+        """In turns, since the machine's speed drifts by more than the difference."""
+        results: list[int] = []
+        width = len(numbers) // TURNS
+        for turn in range(TURNS):
+            apart, began = turn % 4 in (1, 2), time.perf_counter()
+            own = numbers[turn * width : (turn + 1) * width]
+            results += (increment_apart if apart else increment).map(own).result()
+            spent["apart_seconds" if apart else "thread_seconds"] += time.perf_counter() - began
+        return results
+
+    time_increments(run, trial.size, meter)
+    meter.figures.update(spent)
 
 
 def _fan_out(trial: Trial, meter: Meter) -> None:

@@ -1,19 +1,15 @@
 """Items that have a process of their own, or start a program."""
 
 from benchmarks.bench import Bench, Trial
-from benchmarks.goals import Goal, each, per_item, ratios, saving
+from benchmarks.goals import Goal, each, ratios, saving
 
 
 def processes(bench: Bench) -> list[Goal]:
     """What a process of its own adds to a no-op item, on one worker."""
     goals = []
-    for track, size in (("batches", bench.size(20_000, 200)), ("items", bench.size(1_000, 20))):
-        apart, on_threads = bench.run(
-            Trial(f"ours-{track}", "own process", size, workers=1),
-            Trial(f"ours-{track}", "no-op", size, workers=1),
-        )
-        pairs = zip(per_item(apart, "seconds"), per_item(on_threads, "seconds"), strict=True)
-        added = [1000 * (slow - fast) for slow, fast in pairs]
+    for track, size in (("batches", bench.size(40_000, 200)), ("items", bench.size(2_000, 20))):
+        (runs,) = bench.run(Trial(f"ours-{track}", "own process", size, workers=1))
+        added = [1000 * (run["apart_seconds"] - run["thread_seconds"]) / (size / 2) for run in runs]
         goals.append(Goal(f"ms more than on a thread, tracking {track}", added, at_most=2))
     return goals
 
