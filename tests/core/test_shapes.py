@@ -24,7 +24,7 @@ def on(*places, most=100, **settings):
 
 
 def test_the_log_line_gives_the_job_the_need_and_why_not_the_default_partition():
-    plan, demand = on(SHORT, LONG, most=200), Demand(IMAGE, items=200)
+    plan, demand = on(SHORT, LONG, most=400), Demand(IMAGE, items=400)
     entry = shapes.chosen(0, plan, "pool", "image", demand, choose(plan, demand))
     assert entry.log_line().text == (
         "Jobs of 16 cores, 50 GB and 2h on 'long': image needs 8 cores and 21 GB for 50m, "
@@ -69,13 +69,13 @@ def test_jobs_are_small_unless_there_would_be_too_many_or_nodes_come_whole():
     def workers(place, items):
         return choose(on(place, most=1000), Demand(Needs(), items)).processes
 
-    assert [workers(LONG, items) for items in (1, 100, 1000, 10**6)] == [1, 1, 10, 10]
+    assert [workers(LONG, items) for items in (1, 100, 1000, 10**6)] == [1, 1, 5, 5]
     assert workers(LONG._replace(most_jobs=5), 100) == 20
     assert workers(LONG._replace(whole_nodes=True), 100) == 64
     assert workers(ANYWHERE, 1000) == 1  # since its nodes may be small
 
 
-@pytest.mark.parametrize(("most", "cpus"), [(130, 1), (250, 1), (1000, 8), (1000, 5)])
+@pytest.mark.parametrize(("most", "cpus"), [(260, 1), (500, 1), (1000, 8), (1000, 5)])
 def test_jobs_are_of_a_size_that_adds_up_to_the_workers_allowed(most, cpus):
     assert choose(on(LONG, most=most), Demand(Needs(cpus), 10**4)).most_workers == most
 

@@ -89,6 +89,10 @@ class Estimate:
         self._stops += 1
         self._seconds_lost += seconds
 
+    def waited(self, seconds: float) -> None:
+        """An item that had been stopped had to wait this long for a job with more memory."""
+        self._seconds_lost += seconds
+
     def outlasted(self, seconds: float) -> None:
         self._too_short = max(self._too_short, seconds)
 

@@ -18,7 +18,7 @@ SHORTEST_WALLTIME = HOUR / 2
 LONG_ENOUGH = 4 * HOUR  # for short items: replacing such jobs costs little, and longer ones wait
 STARTUP = 60.0
 # Small jobs start sooner and end with their items, so jobs grow only to stay this few.
-MOST_JOBS = 100
+MOST_JOBS = 200
 MODEST_WORKERS, MODEST_CORES = 4, 8  # without `workers`
 MOST_WASTE = 2.0  # times the cores or memory of an item, that jobs of another shape may hold for it
 _ROUND_SIZES = (100, 125, 150, 175, 200, 250, 300, 350, 400, 500, 600, 700, 800, 1000)

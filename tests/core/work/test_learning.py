@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 
+import pytest
+
 from prefect_hpcdask.core import commands, events, ledger
 from prefect_hpcdask.core.estimate import Estimate, Learned
 from prefect_hpcdask.core.items import Lane
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.core.needs import Needs
-from tests.core.bench import GB, HOUR, Bench, pool
+from prefect_hpcdask.core.plan import Place, Size
+from tests.core.bench import GB, HOUR, MINUTE, Bench, open_pool, pool
 from tests.core.work.test_stops import errors, outlast_a_job, stop
 
 JOB = pool(1, threads=4, memory=8 * GB)
 SMALL = Learned("code", ((GB, 100.0, 6000.0),), 60.0, 60.0, 0.0, 0.0)
+NODES = Place("main", Size(64, 256 * GB, 0), 100, 24 * HOUR)
 
 
 def learning(*pools, items, earlier=None, learns=("memory", "duration")):
     bench, estimate = Bench(*pools), Estimate("image", "code", frozenset(learns))
+    bench.places = (NODES,)
     bench.wait(1)
     bench.start_all()
     lane = Lane(size=1, needs=Needs(), pools=list(bench.plans), estimate=estimate)
@@ -71,6 +76,31 @@ def test_what_was_too_little_counts_even_if_the_item_is_then_measured_at_less():
     bench.wait(2)
     bench.finish(next(iter(bench.batches.values())), 60, peak_memory=GB // 2)
     assert bench.call.lane.estimate.learned().memory[-1][0] > GB
+
+
+@pytest.mark.parametrize(("most", "limits"), [(None, [1.05, 2.3]), (1_020_000_000, [1.02])])
+def test_an_item_that_is_alone_in_a_derived_job_may_use_all_of_it(most, limits):
+    bench, tried = learning(open_pool(most=1, max_memory=most), items=1, earlier=SMALL), []
+    for _ in limits:
+        bench.wait(30)
+        bench.start_all()
+        tried += granted(bench)
+        stop(bench, Cause.MEMORY)
+    assert tried == limits
+    assert bench.call.lane.estimate.too_little / GB == limits[-1]
+
+
+@pytest.mark.parametrize(("wait", "planned"), [(10, 1.0), (30 * MINUTE, 8.3)])
+def test_nothing_is_stopped_on_purpose_where_a_larger_job_takes_long_to_start(wait, planned):
+    earlier = replace(SMALL, memory=((GB, 98.0, 5880.0), (8_300_000_000, 2.0, 120.0)))
+    bench = learning(open_pool(most=1), items=1, earlier=earlier)
+    bench.wait(2)
+    bench.start_all()
+    stop(bench, Cause.MEMORY)
+    bench.wait(wait)
+    bench.start_all()
+    bench.finish(next(iter(bench.batches.values())), 60, peak_memory=7 * GB)
+    assert bench.call.lane.estimate.memory() / GB == planned
 
 
 def test_max_memory_is_the_ceiling():

@@ -10,7 +10,7 @@ from prefect_hpcdask.core.jobs import Cause, Stopped, Verdict
 from prefect_hpcdask.core.needs import ONE_CORE, Needs, can_hold, with_more_memory
 from prefect_hpcdask.core.plan import PoolPlan, Size
 from prefect_hpcdask.core.timing import Pace
-from prefect_hpcdask.core.work.learning import Learning, learns
+from prefect_hpcdask.core.work.learning import Learning, learns, memory_limit
 from prefect_hpcdask.core.workers import Worker
 
 AN_ITEM_CAN_CAUSE = (Cause.MEMORY, Cause.CRASH, Cause.UNKNOWN)
@@ -188,10 +188,10 @@ class BlameRules:
             if pool.managed
             else Size(worker.about.threads, worker.about.memory or 0, 0)
         )
-        had = needs.memory or needs.cpus * (node.memory // node.cores)
+        had = memory_limit(lane, pool) or needs.cpus * (node.memory // node.cores)
         tried = (*lane.memory_tried, had)
         if is_auto := learns(lane, "memory"):
-            offer = self.learning.with_more_memory(lane)
+            offer = self.learning.with_more_memory(lane, had)
         else:
             plans = map(
                 self.pools.__getitem__, (pool.name, pool.derived_from or pool.name, *lane.pools)

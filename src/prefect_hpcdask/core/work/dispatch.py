@@ -369,7 +369,7 @@ class Dispatcher:
             lane.stall.seconds = worker.stall.seconds = 0.0
         if news.done >= news.end or (news.seceded and not batch.seceded):
             self._start_waiting_clocks(worker, now)
-        learned = lane.estimate and self._learning.measure(batch, news, now)
+        learned = lane.estimate and self._learning.measure(batch, worker, news, now)
         if news.stopped:
             self._follow_stops(batch, news.stopped, now)
         if news.done > batch.done or news.announced > batch.announced:

@@ -4,6 +4,7 @@ The lane of such a call stays empty. Its items wait in a twin that has the prese
 needs, and move to another twin when that changes. The rest of the planner sees only the twins.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
@@ -14,9 +15,10 @@ from prefect_hpcdask.core.events import BatchProgressed
 from prefect_hpcdask.core.items import Batch, CallState, Lane, Part
 from prefect_hpcdask.core.jobs import Cause
 from prefect_hpcdask.core.ledger import Entry, Notice
-from prefect_hpcdask.core.needs import Needs, nearest
+from prefect_hpcdask.core.needs import ONE_CORE, Needs, nearest
 from prefect_hpcdask.core.plan import PoolPlan, Size
 from prefect_hpcdask.core.text import one_line
+from prefect_hpcdask.core.workers import Worker
 
 ROOM_TO_SPARE = 2  # times their cores' share of memory, for the first items
 USUAL_SHARE = 2_000_000_000  # of a core, where the node's memory is not known
@@ -32,6 +34,15 @@ def learns(lane: Lane, need: str) -> bool:
     return lane.estimate is not None and need in lane.estimate.learns
 
 
+def memory_limit(lane: Lane, plan: PoolPlan) -> int:
+    """For each rank. An estimate stops no item that has a derived job to itself and fits in it."""
+    needs = lane.needs or ONE_CORE
+    cores, memory, _ = plan.node_size
+    if learns(lane, "memory") and plan.derived_from and needs.cpus == cores and not needs.ranks:
+        return max(needs.memory, min(memory, plan.max_memory or memory))
+    return needs.memory
+
+
 @dataclass
 class _Guess:
     """What one task's items are queued with. 0 is not known yet."""
@@ -41,6 +52,7 @@ class _Guess:
     at_least: int = 0  # memory, while that is not known
     measured: int = -1  # items, when it was made
     told: tuple[int, int] = (0, 0)  # the memory and duration in the last log line
+    last_stop: float = math.inf  # when an item last outgrew its memory
     held_back: list[Part] = field(default_factory=list)
 
 
@@ -76,13 +88,17 @@ class Learning:
         self._others_nodes[pool] = node
         return True
 
-    def measure(self, batch: Batch, news: BatchProgressed, now: float) -> bool:
+    def measure(self, batch: Batch, worker: Worker, news: BatchProgressed, now: float) -> bool:
         """Returns whether the twins have changed."""
-        estimate, needs = batch.lane.estimate, batch.lane.needs
-        assert estimate and needs and batch.grant
+        estimate = batch.lane.estimate
+        assert estimate and batch.grant
+        guess = self._guess(estimate)
+        if batch.lane.memory_tried and not batch.announced and (job := worker.job):
+            estimate.waited(max(0.0, worker.joined_at - max(job.queued_at, guess.last_stop)))
         for stop in news.stopped.values():
             if stop.cause is Cause.MEMORY and "memory" in estimate.learns:
-                estimate.outgrown(needs.memory, stop.seconds)
+                guess.last_stop = now
+                estimate.outgrown(memory_limit(batch.lane, self._plans[worker.pool]), stop.seconds)
         if news.timing.count:
             ranks = batch.grant.hosts[0].ranks if batch.grant.hosts else 1
             # A site that killed its job may count more than we measure.
@@ -110,14 +126,14 @@ class Learning:
             )
         return origin.for_reruns[key]
 
-    def with_more_memory(self, lane: Lane) -> tuple[PoolPlan, Needs] | None:
+    def with_more_memory(self, lane: Lane, too_little: int) -> tuple[PoolPlan, Needs] | None:
         """For an item that has outgrown the lane: what others of its size needed, or twice."""
         origin, estimate, had = lane.origin, lane.estimate, lane.needs
         assert origin and estimate and had
-        more = estimate.memory(above=had.memory) or 2 * had.memory
-        wanted = had._replace(memory=max(more, step_up(LEAST_RISE * had.memory)))
+        more = estimate.memory(above=too_little) or 2 * too_little
+        wanted = had._replace(memory=max(more, step_up(LEAST_RISE * too_little)))
         plan, needs = self._place(wanted, origin)
-        has_more = needs.memory > had.memory and len(lane.memory_tried) < MOST_ATTEMPTS
+        has_more = needs.memory > too_little and len(lane.memory_tried) < MOST_ATTEMPTS
         return (plan, needs) if has_more else None
 
     def with_more_time(self, lane: Lane, ran: float) -> Lane | None:

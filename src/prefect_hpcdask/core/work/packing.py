@@ -8,6 +8,7 @@ from prefect_hpcdask.core.grants import Grant, HostShare
 from prefect_hpcdask.core.items import Batch, CallState, Lane
 from prefect_hpcdask.core.needs import ONE_CORE, Share, spread_in
 from prefect_hpcdask.core.plan import PoolPlan, Size
+from prefect_hpcdask.core.work.learning import memory_limit
 from prefect_hpcdask.core.work.nodes import Claim, Hold, Node, queue_order
 from prefect_hpcdask.core.workers import Worker
 
@@ -137,7 +138,7 @@ class Packing:
             own.cores,
             node.size.cores,
             needs.cpus,
-            needs.memory * share.ranks or None,
+            memory_limit(lane, self._plans[batch.lane.pool]) * share.ranks or None,
             own.gpus if node.size.gpus and not own.on_workers_gpus else None,
             tuple(hosts) if needs.ranks else (),
         )
