@@ -62,7 +62,7 @@ def _left_open(maps: list[Map], workers: int, seed: int, before: World | None) -
 
 def _run(scenario: Scenario) -> World:
     world = World(replace(scenario, queue_wait=QUEUE_WAIT, hosts=SITE.nodes, places=(SITE,)))
-    world.finest_tick = 5.0
+    world.finest_tick = world.longest_tick = 5.0  # the product ticks twice a second
     world.run()
     if world.failure or set(world.flow.outcomes.values()) != {"completed"}:
         raise TrialFailed(f"not every item completed: {world.failure}")

@@ -64,7 +64,7 @@ class World:
         self._epoch = 0  # counts Dask schedulers
         self._stirred_at = self._next_tick = self.last_fault_at = 0.0
         walltime = scenario.pools[0].walltime
-        self._longest_tick = _tick_for(scenario.pools[0], walltime) if walltime else 60.0
+        self.longest_tick = _tick_for(scenario.pools[0], walltime) if walltime else 60.0
         self.finest_tick = 0.5 if scenario.pools[0].max_workers < 1000 else 30.0
         self.clock.after(1, self.send, events.SchedulerUp())
 
@@ -124,7 +124,7 @@ class World:
         pause = max(self.finest_tick, (now - self._stirred_at) / 2)
         if self.planner.owes_verdicts:
             pause = max(self.finest_tick, 1.0)
-        self._next_tick = now + (min(pause, self._longest_tick) if self.queue.running else pause)
+        self._next_tick = now + (min(pause, self.longest_tick) if self.queue.running else pause)
         self.flow.advance()
         if self.flow.unrecorded and now > self.flow.slow_server_until:
             self.flow.unrecorded = False
@@ -171,7 +171,7 @@ class World:
                 self.submissions.append(command)
                 if command.walltime:  # a shortened job has a shorter margin to tick in
                     tick = _tick_for(self.plans[command.pool], command.walltime)
-                    self._longest_tick = min(self._longest_tick, tick)
+                    self.longest_tick = min(self.longest_tick, tick)
                 delay = self.rng.uniform(0.02, 0.2)
                 for answer in self.queue.submit(command):
                     self.clock.after(delay, self._answer, self._epoch, answer)
