@@ -31,6 +31,7 @@ class Trial:
     size: int  # items, or seconds of work where items sleep
     workers: int = 2
     worker_memory: str = "0"
+    speed_up: int = 1  # what the times of a sizing mix are divided by
 
 
 class Bench:

@@ -15,8 +15,7 @@ from benchmarks.meter import Meter
 from benchmarks.mixes import MIXES, Map
 from prefect_hpcdask.core.plan import WORKER_MEMORY
 
-# What the mixes are divided by. Items must still last longer than a job takes to start.
-TIME_SCALE, MEMORY_SCALE = 30, 5
+MEMORY_SCALE = 5  # what the mixes' memory is divided by
 PYTHON_MEMORY = 150_000_000  # of an item's process, before it holds anything
 
 
@@ -39,7 +38,7 @@ def second_stage(seconds: float, nbytes: int) -> tuple[float, float, int]:
 def run_mix(trial: Trial, meter: Meter) -> None:
     """Figures are named `RUN: FIGURE`. Every run may have `trial.workers` items at once."""
     stages = [
-        Map(cpus, [s / TIME_SCALE for s in seconds], [m // MEMORY_SCALE for m in memory])
+        Map(cpus, [s / trial.speed_up for s in seconds], [m // MEMORY_SCALE for m in memory])
         for cpus, seconds, memory in MIXES[trial.workload](trial.size)
     ]
     site = {"scheduler_options": {"host": "127.0.0.1"}}

@@ -22,6 +22,7 @@ SCENARIOS = {
         start_and_resume.journal,
         start_and_resume.kills,
         sizes.sizing_slurm,
+        sizes.sizing_slurm_long,
         sizes.sizing,
         tracking.recorded,
         tracking.round_trip,

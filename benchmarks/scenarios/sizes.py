@@ -12,12 +12,22 @@ HAND_SET = ("a job for each item", "one job")  # the shapes of `sizing_on_slurm`
 
 def sizing_slurm(bench: Bench) -> list[Goal]:
     """Jobs that size themselves from "auto", against hand-set ones, for 4 workers on Slurm."""
+    return _on_slurm(bench, list(MIXES), speed_up=30)
+
+
+def sizing_slurm_long(bench: Bench) -> list[Goal]:
+    """The heavy-tailed mix again, with items that last several times a job's start."""
+    return _on_slurm(bench, ["heavy-tailed"], speed_up=bench.size(10, 30))
+
+
+def _on_slurm(bench: Bench, mixes: list[str], speed_up: int) -> list[Goal]:
     bench.require_slurm()
-    trials = [Trial("ours-slurm", name, bench.size(40, 4), workers=4) for name in MIXES]
+    size = bench.size(40, 4)
+    trials = [Trial("ours-slurm", name, size, workers=4, speed_up=speed_up) for name in mixes]
     results = bench.run(*trials, repeats=1)
     units = {"seconds": "time", "core_seconds": "core-hours", "gb_seconds": "memory-hours"}
     goals = []
-    for mix, runs in zip(MIXES, results, strict=True):
+    for mix, runs in zip(mixes, results, strict=True):
         for figure, unit in units.items():
             by_hand = {name: each(runs, f"{name}: {figure}") for name in HAND_SET}
             best = min(by_hand, key=lambda name: sum(by_hand[name]))
