@@ -63,10 +63,11 @@ class ItemCalls:
         self._task = task = copy.copy(task)
         self._cursor = cursor
         cursor.thread.will_run(task.fn)
-        if inspect.isasyncgenfunction(task.fn):
+        yields = inspect.isasyncgenfunction(task.fn)
+        if yields:
             task.fn = listing(taking_positions(task.fn))
         if task.isasync and spec.recipe.tracked:
-            task.fn = explaining(taking_positions(task.fn))
+            task.fn = explaining(task.fn if yields else taking_positions(task.fn))
         self._timeout = timeout  # which is enforced already
         self._loader = loader
         self._kept: list[Shared] = []
