@@ -18,6 +18,7 @@ from distributed import Semaphore, get_worker, worker_client
 from prefect import allow_failure, get_run_logger, runtime, task, unmapped
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
+from prefect.concurrency.context import ConcurrencyContext
 from prefect.concurrency.sync import concurrency
 from prefect.context import get_run_context
 from prefect.events import emit_event
@@ -224,6 +225,64 @@ def test_items_that_share_a_process_each_have_their_own_context(run, dask_client
     names = ["loud", "loud", "quiet", "loud"]
     assert list(facts) == [(name, name == "loud", {"number": n}) for n, name in enumerate(names)]
     assert (ids, len(set(starts)), len(set(pids))) == (wanted_ids, 4, 1)
+
+
+@pytest.mark.parametrize("timeout", [None, 120])
+def test_no_item_finds_the_transaction_or_the_slots_of_another(
+    run, api, dask_client, tmp_path, timeout
+):
+    slots, hooks = f"slots-{uuid.uuid4()}", tmp_path / "hooks"
+    api.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name=slots, limit=1))
+
+    def hook(word, transaction):
+        with hooks.open("a") as file:
+            print(word, runtime.task_run.parameters["way"], file=file)
+
+    inner = task(lambda: None, name="inner")
+    inner.on_commit(functools.partial(hook, "commit"))
+    inner.on_rollback(functools.partial(hook, "rollback"))
+
+    @task(timeout_seconds=timeout)
+    def item(way):
+        transaction, client = get_transaction(), get_run_context().client
+        found = (transaction.is_active(), transaction.children[:], transaction.get("key", None))
+        held = client.read_global_concurrency_limit_by_name(slots).active_slots
+        if way == "sets":
+            transaction.set("key", "value")
+        if way == "rolls back":
+            transaction.rollback()
+        if way == "leaves a lease":  # as an acquisition does that is cancelled at the last moment
+            lease = client.increment_concurrency_slots_with_lease([slots], 1, "concurrency", 300)
+            ConcurrencyContext.get().cleanup_lease_ids.append(lease.json()["lease_id"])
+        if "calls" in way:
+            inner()
+        if "fails" in way:
+            raise KeyError(way)
+        return found, held, os.getpid()
+
+    ways = ["sets", "rolls back", "leaves a lease", "calls", "calls and fails", "fails"]
+
+    def body():
+        with dask.annotate(workers=[min(dask_client.nthreads())]):
+            futures = item.map([each for way in ways for each in (way, "looks")])
+        return futures.result(raise_on_failure=False)[1::2]
+
+    seen = run(body, batching=Batching(track="items", size=12)).result()
+    assert seen == [((True, [], None), 0, seen[0][2])] * len(ways)
+    assert hooks.read_text().splitlines() == ["commit calls", "rollback calls and fails"]
+
+
+def test_a_task_sees_the_same_parameters_as_on_a_thread(run):
+    def look(first, /, second=2, *more, named=3, **others):
+        return get_run_context().parameters
+
+    def body(timeout):
+        looking = task(look, timeout_seconds=timeout)
+        return [looking.submit(1).result(), looking.submit(1, 4, 5, extra=6).result()]
+
+    on_a_thread, apart = run(lambda: (body(None), body(120))).result()
+    assert on_a_thread[1] == dict(first=1, second=4, more=(5,), named=3, others={"extra": 6})
+    assert apart == on_a_thread
 
 
 @both_ways

@@ -1,6 +1,5 @@
 """What runs in an item's process: the task's function, on the main thread, in its contexts."""
 
-import contextvars
 import inspect
 import logging
 import os
@@ -12,32 +11,25 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 from uuid import UUID
 
 import threadpoolctl
 from prefect import Task
-from prefect.concurrency.context import ConcurrencyContext
-from prefect.context import AssetContext, FlowRunContext, TaskRunContext, hydrated_context
+from prefect.context import AssetContext, FlowRunContext, hydrated_context
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import set_api_log_sink
-from prefect.logging.loggers import patch_print
-from prefect.results import ResultRecord, get_result_store
-from prefect.transactions import Transaction
-from prefect.utilities.callables import get_call_parameters, get_parameter_defaults
-from prefect.utilities.engine import should_log_prints
+from prefect.results import ResultRecord
+from prefect.utilities.callables import get_parameter_defaults
 
 from prefect_hpcdask.calls.submitter import running_batch
 from prefect_hpcdask.private.dask_worker import WorkerStandIn
-from prefect_hpcdask.private.prefect import result_store_for, stored_values
 from prefect_hpcdask.private.prefect_text import protect_states_and_logs
 from prefect_hpcdask.processes import tree
 from prefect_hpcdask.programs.checkpoints import Checkpoints
 from prefect_hpcdask.programs.item import Item, item_of_this_process
-from prefect_hpcdask.protocol.calls import Recipe
 from prefect_hpcdask.protocol.cells import ATOMS, Blob
 from prefect_hpcdask.protocol.exceptions import cannot_return, pickle_exception
 from prefect_hpcdask.worker.api_route import FLUSH_TIMEOUT, ApiRoute
@@ -47,6 +39,7 @@ from prefect_hpcdask.worker.decorated import taking_positions
 from prefect_hpcdask.worker.item_processes import messages, transfer
 from prefect_hpcdask.worker.item_processes.messages import Attempt, Channel, Ended, Prepare
 from prefect_hpcdask.worker.item_processes.submitter import ProcessSubmitter
+from prefect_hpcdask.worker.item_processes.task_contexts import TaskContexts
 from prefect_hpcdask.worker.returned import listing
 from prefect_hpcdask.worker.slots import listen_for_leases
 from prefect_hpcdask.worker.snapshot import SnapshotFinder
@@ -90,7 +83,6 @@ class ItemProcess:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._arguments: dict[int | str, Any] = {}
         self._running = False
-        self._recipe: Recipe
         self._batch = ExitStack()
         threading.Thread(target=self._read, name="hpcdask-reader", daemon=True).start()
         self._prepare(self._inbox.get())
@@ -150,7 +142,7 @@ class ItemProcess:
         try:
             self._load(attempt)
             before = _usage()
-            ended = contextvars.copy_context().run(self._call, attempt, _cpu_seconds(before))
+            ended = self._contexts.next_variables().run(self._call, attempt, _cpu_seconds(before))
         except BaseException as error:
             ended = Ended(pickle_exception(error).data, raised=True)
         EventsWorker.drain_all(FLUSH_TIMEOUT)  # at no cost, unless the item has emitted some
@@ -176,7 +168,6 @@ class ItemProcess:
         if attempt.recipe:
             self._batch.close()
             self._batch.enter_context(batch_context(attempt.recipe))
-            self._recipe = attempt.recipe
         if attempt.task:
             self._task: Task[..., Any] = pickle.loads(attempt.task)
             function = self._task.fn
@@ -187,7 +178,7 @@ class ItemProcess:
         if attempt.task_run:
             self._task_run = pickle.loads(attempt.task_run)
         if attempt.recipe:
-            self._common_context = self._new_context()
+            self._contexts = TaskContexts(self._task, self._task_run, attempt.recipe)
         given = attempt.arguments
         self._arguments = {k: self._arguments[k] for k, data in given.items() if data is None}
         self._arguments = {
@@ -195,21 +186,6 @@ class ItemProcess:
             for key, data in given.items()
         }
         given.clear()  # a large argument's pickle would count toward the item's memory
-
-    def _new_context(self) -> TaskRunContext:
-        """Attempts get copies of it, which are much quicker to make."""
-        flow, task, tracked = FlowRunContext.get(), self._task, self._recipe.tracked
-        assert flow
-        store = get_result_store()
-        return TaskRunContext(
-            task=task,
-            task_run=self._task_run,
-            parameters={},
-            log_prints=should_log_prints(task),
-            result_store=result_store_for(store, task) if tracked else store,
-            persist_result=tracked and self._recipe.persist,
-            client=flow.client,
-        )
 
     def _argument(self, data: bytes) -> Any:
         value = pickle.loads(data)
@@ -229,7 +205,10 @@ class ItemProcess:
         stored: dict[str, Any] = {}
         try:
             with ExitStack() as stack:
-                stack.enter_context(self._task_context(attempt, args, kwargs, stored))
+                stored["transaction"] = self._contexts.enter(stack, self._task_run, args, kwargs)
+                if attempt.assets:
+                    assets = stack.enter_context(AssetContext(**pickle.loads(attempt.assets)))
+                    stored["assets"] = assets.materialization_metadata
                 loop = stack.enter_context(BatchLoop(with_client=False)) if task.isasync else None
                 self._channel.send(messages.Began(self._own_memory, cpu_seconds))
                 self._running = True
@@ -250,31 +229,6 @@ class ItemProcess:
             with suppress(Exception):  # if only the function itself reads it, it need not pickle
                 return ended._replace(stored=transfer.dumps(stored, self._submitter.run_id)[0])
         return ended
-
-    @contextmanager
-    def _task_context(
-        self, attempt: Attempt, args: Any, kwargs: Any, stored: dict[str, Any]
-    ) -> Iterator[None]:
-        """As Prefect's engine, or the batch's own task run, has it on the worker."""
-        flow, common, tracked = FlowRunContext.get(), self._common_context, self._recipe.tracked
-        assert flow
-        flow.run_results.clear()
-        own = {
-            "task_run": self._task_run,
-            "start_time": self._task_run.state.timestamp,
-            "parameters": get_call_parameters(self._task.fn, args, kwargs) if tracked else {},
-        }
-        with ExitStack() as stack:
-            if common.log_prints:
-                stack.enter_context(patch_print())
-            stack.enter_context(common.model_copy(update=own))
-            if tracked:
-                stack.enter_context(ConcurrencyContext())
-                stored["transaction"] = stored_values(stack.enter_context(Transaction()))
-            if attempt.assets:
-                assets = stack.enter_context(AssetContext(**pickle.loads(attempt.assets)))
-                stored["assets"] = assets.materialization_metadata
-            yield
 
     def _returned(self, value: Any) -> Ended:
         try:

@@ -1,0 +1,86 @@
+"""The contexts that Prefect's engine would give an attempt, made again in the item's process."""
+
+import contextvars
+import copy
+import inspect
+from contextlib import ExitStack
+from typing import Any
+
+from prefect import Task
+from prefect.client.schemas.objects import TaskRun
+from prefect.concurrency.context import ConcurrencyContext
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.loggers import patch_print
+from prefect.results import get_result_store
+from prefect.transactions import Transaction
+from prefect.utilities.engine import should_log_prints
+
+from prefect_hpcdask.private.prefect import result_store_for, stored_values
+from prefect_hpcdask.protocol.calls import Recipe
+
+
+class TaskContexts:
+    """For the attempts of one recipe. To make them all afresh would take longer than the rest."""
+
+    def __init__(self, task: Task[..., Any], task_run: TaskRun, recipe: Recipe) -> None:
+        flow, store = FlowRunContext.get(), get_result_store()
+        assert flow
+        self._flow = flow
+        self._signature = inspect.signature(task.fn)
+        self._common = TaskRunContext(
+            task=task,
+            task_run=task_run,
+            parameters={},
+            log_prints=should_log_prints(task),
+            result_store=result_store_for(store, task) if recipe.tracked else store,
+            persist_result=recipe.tracked and recipe.persist,
+            client=flow.client,
+        )
+        self._tracked = KeptUntilUsed() if recipe.tracked else None
+
+    def next_variables(self) -> contextvars.Context:
+        """What the next attempt is to run in, so that no later one sees what it sets."""
+        if self._tracked and self._tracked.used:
+            self._tracked = KeptUntilUsed()
+        return self._tracked.variables.copy() if self._tracked else contextvars.copy_context()
+
+    def enter(self, stack: ExitStack, task_run: TaskRun, args: Any, kwargs: Any) -> dict[str, Any]:
+        """Returns what the attempt's `transaction.set` writes to."""
+        assert task_run.state
+        self._flow.run_results.clear()
+        own = {
+            "task_run": task_run,
+            "start_time": task_run.state.timestamp,
+            "parameters": self._parameters(args, kwargs) if self._tracked else {},
+        }
+        if self._common.log_prints:
+            stack.enter_context(patch_print())
+        stack.enter_context(self._common.model_copy(update=own))
+        if not self._tracked:
+            return {}
+        stack.push(self._tracked.end_attempt)
+        return self._tracked.stored
+
+    def _parameters(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+
+class KeptUntilUsed:
+    """A transaction and a list of leases. An attempt that touches neither passes them on."""
+
+    def __init__(self) -> None:
+        self.variables = contextvars.copy_context()
+        self._leases = self.variables.run(ConcurrencyContext().__enter__)
+        self._transaction = self.variables.run(Transaction().__enter__)
+        self._as_new = {name: copy.copy(value) for name, value in vars(self._transaction).items()}
+        self.stored = stored_values(self._transaction)
+        self.used = False
+
+    def end_attempt(self, failure: type[BaseException] | None, *_: object) -> None:
+        changed = vars(self._transaction) != self._as_new
+        self.used = changed or bool(self.stored or self._leases.cleanup_lease_ids)
+        if self.used:
+            (self._transaction.rollback if failure else self._transaction.commit)()
+            self.variables.run(self._leases.__exit__)
