@@ -8,6 +8,7 @@ import pytest
 from prefect import futures, tags, task
 from prefect.context import AsyncClientContext, TagsContext
 from prefect.states import Completed, Failed
+from prefect.task_engine import AsyncTaskRunEngine, SyncTaskRunEngine
 
 from prefect_hpcdask.calls.packing import pack_task
 from prefect_hpcdask.private import prefect as private
@@ -42,6 +43,12 @@ def test_prefect_tests_only_the_truth_of_a_final_state():
     for function in (futures.wait, futures.as_completed):
         source = inspect.getsource(function)
         assert source.count("._final_state") == source.count("if f._final_state}") == 1
+
+
+@pytest.mark.parametrize("engine", [SyncTaskRunEngine, AsyncTaskRunEngine])
+def test_an_engine_resolves_parameters_before_it_names_the_run(engine):
+    source = inspect.getsource(engine.start)
+    assert source.index("self._resolve_parameters()") < source.index("task_run_name()")
 
 
 def test_a_state_gives_its_result_at_once():

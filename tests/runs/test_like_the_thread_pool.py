@@ -365,6 +365,24 @@ def parameters_in_the_runtime():
     return ends(lambda x: runtime.task_run.parameters)
 
 
+@ignored_by_batches([], "hooks")
+def parameters_in_names_and_hooks():
+    seen = Path(tempfile.mkdtemp(dir=runtime.flow_run.parameters["folder"]))
+
+    def name():
+        return f"n{runtime.task_run.parameters['x']}"
+
+    def hook(_task, task_run, _state):
+        (seen / f"{task_run.name} {runtime.task_run.parameters}").touch()
+
+    async def awaited(x):
+        pass
+
+    ends(lambda x: None, [1], task_run_name=name, on_completion=[hook])
+    ends(awaited, [2], task_run_name=name, on_completion=[hook])
+    return sorted(path.name for path in seen.iterdir())
+
+
 def all_cases(folder, timeout):
     return {name: function() for name, (function, _) in CASES.items()}
 

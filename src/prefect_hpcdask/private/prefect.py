@@ -9,11 +9,12 @@ from typing import Any, TypeVar, cast
 from prefect import Task
 from prefect._flow_run_suspension import raise_if_flow_run_suspension_requested
 from prefect.client.schemas.objects import State
-from prefect.context import AsyncClientContext, ContextModel
+from prefect.context import AsyncClientContext, ContextModel, TaskRunContext
 from prefect.exceptions import UnfinishedRun
 from prefect.futures import PrefectFuture
 from prefect.results import ResultStore
 from prefect.states import get_state_exception
+from prefect.task_engine import BaseTaskRunEngine
 from prefect.transactions import Transaction
 
 R = TypeVar("R")
@@ -43,6 +44,20 @@ class FutureBase(PrefectFuture[R]):
 
     def _remove_prefect_done_callback(self, fn: Callable[[Any], None]) -> None:
         self.remove_waker(fn)
+
+
+class QuotingEngine(BaseTaskRunEngine[..., Any]):
+    """Only the step that resolves parameters sees our quotes. Names and hooks see the values."""
+
+    quoted: dict[str, Any]
+
+    def _resolve_parameters(self) -> None:
+        if self.quoted:  # the async engine comes here twice
+            self.parameters, self.quoted = self.quoted, {}
+        super()._resolve_parameters()
+        context = TaskRunContext.get()
+        assert context
+        context.parameters = self.parameters or {}
 
 
 def state_result(state: State[Any], raise_on_failure: bool) -> Any:

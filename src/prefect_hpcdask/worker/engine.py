@@ -9,14 +9,14 @@ from prefect.client.schemas.objects import State
 from prefect.task_engine import AsyncTaskRunEngine, SyncTaskRunEngine
 from prefect.transactions import AsyncTransaction, Transaction
 
-from prefect_hpcdask.private.prefect import raise_if_suspension_requested
+from prefect_hpcdask.private.prefect import QuotingEngine, raise_if_suspension_requested
 from prefect_hpcdask.programs.capture import explain
 from prefect_hpcdask.programs.item import Interrupted
 from prefect_hpcdask.protocol.cells import TOLD_TO_STOP
 from prefect_hpcdask.worker.cursor import Cursor
 
 
-class Engine(SyncTaskRunEngine[..., Any]):
+class Engine(QuotingEngine, SyncTaskRunEngine[..., Any]):
     """It leaves an interrupted item Running, as a lost worker does: the cluster decides."""
 
     interrupted: Interrupted | None = None
@@ -50,7 +50,7 @@ class Engine(SyncTaskRunEngine[..., Any]):
             super().log_finished_message()
 
 
-class AsyncEngine(AsyncTaskRunEngine[..., Any]):
+class AsyncEngine(QuotingEngine, AsyncTaskRunEngine[..., Any]):
     """The same, for an async task on a thread."""
 
     interrupted: Interrupted | None = None
@@ -76,10 +76,14 @@ class AsyncEngine(AsyncTaskRunEngine[..., Any]):
 
 
 def run_task(
-    task: Task[..., Any], timeout_seconds: float | None, cursor: Cursor, **request: Any
+    task: Task[..., Any],
+    timeout_seconds: float | None,
+    cursor: Cursor,
+    quoted: dict[str, Any],
+    **request: Any,
 ) -> State[Any]:
     engine = Engine(task=task, **request)
-    engine.timeout_seconds, engine.cursor = timeout_seconds, cursor
+    engine.timeout_seconds, engine.cursor, engine.quoted = timeout_seconds, cursor, quoted
     with engine.start(), _noting_interruption(engine):
         while engine.is_running():
             engine.wait_until_ready()
@@ -93,9 +97,11 @@ def run_task(
     return engine.state
 
 
-async def run_async_task(task: Task[..., Any], cursor: Cursor, **request: Any) -> State[Any]:
+async def run_async_task(
+    task: Task[..., Any], cursor: Cursor, quoted: dict[str, Any], **request: Any
+) -> State[Any]:
     engine = AsyncEngine(task=task, **request)
-    engine.cursor = cursor
+    engine.cursor, engine.quoted = cursor, quoted
     async with engine.start():
         with _noting_interruption(engine):
             while engine.is_running():

@@ -144,7 +144,7 @@ class ItemCalls:
         arguments = self._item_arguments(part, position)
         wait_for = arguments.pop(WAIT_FOR, None)
         # Quoted, so that the engine does not walk a value that holds nothing to resolve.
-        parameters = {k: v if pending else quote(v) for k, (v, pending) in arguments.items()}
+        quoted = {k: v if pending else quote(v) for k, (v, pending) in arguments.items()}
         policy = TaskRunPolicy(
             retries=task.retries,
             retry_delay=task.retry_delay_seconds,
@@ -161,7 +161,8 @@ class ItemCalls:
         )
         request: dict[str, Any] = {
             "task_run": run,
-            "parameters": self._collapse(parameters),
+            "parameters": self._collapse({name: value for name, (value, _) in arguments.items()}),
+            "quoted": self._collapse(quoted),
             "wait_for": wait_for.value if wait_for and wait_for.unresolved else None,
         }
         with AssetContext(**pickle.loads(part.assets[position])) if part.assets else nullcontext():
