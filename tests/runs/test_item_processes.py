@@ -207,6 +207,29 @@ def test_hooks_see_the_result_and_the_transaction(run, tmp_path):
     assert (tmp_path / "made").read_text() == "a file"
 
 
+@pytest.mark.parametrize("timeout", [None, 120])
+def test_each_attempt_and_its_cache_key_see_the_run_as_it_stands(run, tmp_path, timeout):
+    def note(who, context):
+        with (tmp_path / "seen").open("a") as file:
+            own = context.task_run
+            print(who, own.name, own.run_count, context.parameters, file=file)
+
+    @task(
+        timeout_seconds=timeout,
+        retries=1,
+        task_run_name=lambda: f"n{runtime.task_run.parameters['number']}",
+        cache_key_fn=lambda context, _: note("key", context),
+    )
+    def second_time(number):
+        note("function", get_run_context())
+        assert runtime.task_run.run_count == 2
+
+    run(lambda: second_time.submit(task(lambda: 7).submit()).result()).result()
+    assert (tmp_path / "seen").read_text().splitlines() == [
+        f"{who} n7 {count} {{'number': 7}}" for count in (1, 2) for who in ("key", "function")
+    ]
+
+
 def test_items_that_share_a_process_each_have_their_own_context(run, dask_client):
     def look(number):
         context = get_run_context()

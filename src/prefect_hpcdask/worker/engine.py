@@ -1,7 +1,7 @@
 """Prefect's engine, for an item that may be stopped from outside its function."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from prefect import Task
@@ -22,6 +22,12 @@ class Engine(QuotingEngine, SyncTaskRunEngine[..., Any]):
     interrupted: Interrupted | None = None
     timeout_seconds: float | None = None  # which the item's watch enforces
     cursor: Cursor
+
+    def setup_run_context(self, *args: Any, **kwargs: Any) -> Any:
+        """An item's own process makes each attempt's contexts, so here the run's first will do."""
+        if self.is_running() and not self.cursor.on_thread:
+            return nullcontext()
+        return super().setup_run_context(*args, **kwargs)
 
     def handle_success(self, result: Any, transaction: Transaction) -> Any:
         _raise_if_cancelled(self.cursor)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import inspect
 import os
 import pickle
 import signal
@@ -111,6 +112,8 @@ class FunctionInProcess:
         """The task as the engine is to see it: a plain function, with no timeout to enforce."""
         task = copy.copy(self._task)
         task.fn = functools.wraps(task.fn)(lambda *args, **kwargs: self._call(args, kwargs))
+        # Or Prefect would work it out twice for each item.
+        vars(task.fn)["__signature__"] = inspect.signature(task.fn)
         task.isasync = task.isgenerator = False
         task.timeout_seconds = None
         return task
